@@ -1,0 +1,47 @@
+"""One interface over the arrays of NumPy, PyTorch and JAX.
+
+A framework's module here is imported only once the program has imported that framework.
+"""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from orbit_lite._arrays._base import Array, Fetch, Framework, category
+from orbit_lite._arrays._numpy import NUMPY
+
+__all__ = ["NUMPY", "Array", "Fetch", "Framework", "category", "named", "of", "to_numpy"]
+
+_ARRAY_CLASSES = {"torch": "Tensor", "jax": "Array"}
+_NEVER_ARRAYS = frozenset({type(None), str, bytes, dict, list, tuple})
+_NUMPY_TYPES = (np.ndarray, np.generic, int, float, complex)
+
+
+@functools.cache
+def _load(name: str) -> Framework:
+    framework: Framework = importlib.import_module(f"{__name__}._{name}").FRAMEWORK
+    return framework
+
+
+def named(name: str) -> Framework:
+    """Returns that framework if the program uses it, and otherwise NumPy."""
+    return _load(name) if name in _ARRAY_CLASSES and name in sys.modules else NUMPY
+
+
+def of(value: Any) -> Framework | None:
+    """Returns the framework of an array, NumPy for a Python number, and None for the rest."""
+    if isinstance(value, _NUMPY_TYPES):
+        return NUMPY
+    if type(value) not in _NEVER_ARRAYS:
+        for name, class_name in _ARRAY_CLASSES.items():
+            if isinstance(value, getattr(sys.modules.get(name), class_name, ())):
+                return _load(name)
+    return None
+
+
+def to_numpy(value: Any) -> Array:
+    """Returns the values on the host. The result may share memory with `value`."""
+    return (of(value) or NUMPY).to_numpy(value)

@@ -1,0 +1,79 @@
+"""JAX arrays, typed random keys and pytree nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from orbit_lite._arrays._base import Array, Fetch, Framework
+from orbit_lite._arrays._numpy import NUMPY
+
+_KEY_PREFIX = "key:"
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _sharding_to_keep(like: Any, shape: tuple[int, ...]) -> Any:
+    """An uncommitted array must stay so: JAX moves those freely, and compiles anew otherwise."""
+    if isinstance(like, jax.Array) and like.shape == shape and like.committed:
+        return like.sharding
+    return None
+
+
+class _Jax(Framework):
+    name = "jax"
+
+    def dtype_name(self, array: Any) -> str:
+        if _is_key(array):
+            return f"{_KEY_PREFIX}{jax.random.key_impl(array)}"
+        return NUMPY.dtype_name(np.empty(0, array.dtype))
+
+    def to_numpy(self, array: Any) -> Array:
+        return np.asarray(jax.random.key_data(array) if _is_key(array) else array)
+
+    def to_bits(self, array: Any) -> Array:
+        return NUMPY.to_bits(self.to_numpy(array))
+
+    def from_bits(self, bits: Array, dtype_name: str, like: Any) -> Any:
+        if dtype_name.startswith(_KEY_PREFIX):
+            values = jax.random.wrap_key_data(bits, impl=dtype_name.removeprefix(_KEY_PREFIX))
+        else:
+            values = NUMPY.from_bits(bits, dtype_name, None)
+            if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
+                return values  # JAX would narrow it without a word.
+        return jax.device_put(values, _sharding_to_keep(like, values.shape))
+
+    def snapshot(self, array: Any) -> Any:
+        return array.copy()  # Immutable, but the user's next step may donate it.
+
+    def own(self, array: Any) -> Any:
+        # A weak type would decide later promotions, and no checkpoint can hold it.
+        return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
+
+    def convert(self, value: Any, like: Any) -> Any:
+        if isinstance(value, jax.Array):
+            return self.own(value) if value.dtype == like.dtype else value.astype(like.dtype)
+        return jax.device_put(np.array(value, like.dtype), _sharding_to_keep(like, like.shape))
+
+    def fetch(self, array: Any) -> Fetch:
+        if array.is_ready():
+            return Fetch.done(np.array(array))
+        kept = self.snapshot(array)
+        return Fetch(kept.is_ready, lambda: np.asarray(kept))
+
+
+FRAMEWORK = _Jax()
+
+
+def split_pytree(
+    node: Any,
+) -> tuple[Any, list[Any], list[Any], Callable[[Sequence[Any]], Any]] | None:
+    """Returns the kind, keys, children and rebuilder of a registered node, or None for a leaf."""
+    pairs, definition = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if pairs and not pairs[0][0]:
+        return None
+    keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
+    return definition, keys, [child for _, child in pairs], definition.unflatten

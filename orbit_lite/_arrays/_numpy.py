@@ -1,0 +1,58 @@
+"""NumPy arrays and scalars, and Python numbers."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from orbit_lite._arrays._base import Array, Fetch, Framework
+
+_PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+_USER_DEFINED = 2  # The `dtype.isbuiltin` of bfloat16 and the other dtypes of ml_dtypes.
+
+
+@functools.cache
+def _name(dtype: np.dtype[Any]) -> str:
+    # Cached because NumPy builds `dtype.name` anew, in Python, on each use.
+    return str(dtype) if dtype.names else dtype.name
+
+
+class _NumPy(Framework):
+    name = "numpy"
+
+    def dtype_name(self, array: Any) -> str:
+        return _PYTHON_DTYPES.get(type(array)) or _name(np.asarray(array).dtype)
+
+    def to_numpy(self, array: Any) -> Array:
+        return np.asarray(array)
+
+    def to_bits(self, array: Any) -> Array:
+        values = np.asarray(array)
+        if values.dtype.isbuiltin == _USER_DEFINED:
+            return values.view(f"u{values.itemsize}")
+        return values
+
+    def from_bits(self, bits: Array, dtype_name: str, like: Any) -> Any:
+        if _name(bits.dtype) == dtype_name:
+            return bits
+        import ml_dtypes
+
+        return bits.view(np.dtype(getattr(ml_dtypes, dtype_name)))
+
+    def snapshot(self, array: Any) -> Any:
+        return array.copy(order="K") if isinstance(array, np.ndarray) else array
+
+    def own(self, array: Any) -> Any:
+        # The layout decides the order of BLAS's sums, so it must be the same after a restore.
+        return np.array(array, order="C") if isinstance(array, np.ndarray) else array
+
+    def convert(self, value: Any, like: Any) -> Any:
+        if isinstance(like, np.ndarray):
+            return np.asarray(value, dtype=like.dtype, order="C")
+        return type(like)(value)
+
+    def fetch(self, array: Any) -> Fetch:
+        return Fetch.done(np.array(array))
+
+
+NUMPY = _NumPy()
