@@ -45,6 +45,8 @@ class Context(NamedTuple):
     supervision: Any = None
     # Child processes that feed the loop must outlive these signals.
     stop_signals: tuple[int, ...] = ()
+    # The slots of the running trainer's or evaluator's generators, which its data may draw from.
+    generators: Callable[[], dict[str, Any]] = dict
 
 
 _current = contextvars.ContextVar("orbit_lite", default=Context())  # noqa: B039 (immutable)

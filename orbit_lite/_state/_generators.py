@@ -1,0 +1,106 @@
+"""Random generators, users' own and the global ones, as slots."""
+
+import importlib.util
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from orbit_lite._state._slots import Slot, Undo
+
+
+class GeneratorSlot(Slot):
+    may_refuse = True
+
+    def hold(self, lightly: bool = False) -> Undo:
+        state = self.read()  # Always a copy.
+        return lambda: self.write(state)
+
+
+class _PythonSlot(GeneratorSlot):
+    def read(self) -> Any:
+        version, words, next_gaussian = self.target.getstate()
+        return {"version": version, "words": np.array(words, np.uint32), "gauss": next_gaussian}
+
+    def write(self, state: Any) -> None:
+        self.target.setstate((state["version"], tuple(state["words"].tolist()), state["gauss"]))
+
+
+class _RandomStateSlot(GeneratorSlot):
+    def read(self) -> Any:
+        return self.target.get_state(legacy=False)
+
+    def write(self, state: Any) -> None:
+        self.target.set_state(state)
+
+
+class _BitGeneratorSlot(GeneratorSlot):
+    def read(self) -> Any:
+        seeds = self.target.seed_seq  # What `spawn` draws on.
+        can_spawn = isinstance(seeds, np.random.SeedSequence)
+        return {**self.target.state, "seed_sequence": seeds.state if can_spawn else None}
+
+    def write(self, state: Any) -> None:
+        self.target.state = state
+        if state["seed_sequence"] and isinstance(self.target.seed_seq, np.random.SeedSequence):
+            # Its fields are read-only, and so is the generator's reference to it.
+            np.random.SeedSequence.__init__(self.target.seed_seq, **state["seed_sequence"])
+
+
+def generator_slot(value: Any) -> GeneratorSlot | None:
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _PythonSlot(value)
+    if isinstance(value, np.random.Generator):
+        return _BitGeneratorSlot(value.bit_generator)
+    if isinstance(value, np.random.BitGenerator):
+        return _BitGeneratorSlot(value)
+    if isinstance(value, np.random.RandomState):
+        return _RandomStateSlot(value)
+    if isinstance(value, getattr(sys.modules.get("torch"), "Generator", ())):
+        return _TorchSlot(value)
+    return None
+
+
+class _TorchSlot(GeneratorSlot):
+    def read(self) -> Any:
+        return self.target.get_state().numpy()
+
+    def write(self, state: Any) -> None:
+        self.target.set_state(sys.modules["torch"].tensor(state))
+
+
+def global_slots() -> dict[str, GeneratorSlot]:
+    slots: dict[str, GeneratorSlot] = {
+        "random": _PythonSlot(random),
+        "numpy": _RandomStateSlot(np.random),
+    }
+    if torch := sys.modules.get("torch"):
+        slots["torch"] = _TorchSlot(torch.default_generator)
+        if torch.cuda.is_initialized():
+            for index, generator in enumerate(torch.cuda.default_generators):
+                slots[f"torch.cuda.{index}"] = _TorchSlot(generator)
+    return slots
+
+
+class GlobalGenerators(GeneratorSlot):
+    """The global generators as one slot, since which of them exist changes during a run."""
+
+    incidental = True
+
+    def __init__(self) -> None:
+        super().__init__(self)
+
+    def read(self) -> Any:
+        return {name: slot.read() for name, slot in global_slots().items()}
+
+    def write(self, state: Any) -> None:
+        # The program may come to torch, or to its GPUs, only after the restore.
+        if "torch" in state and ("torch" in sys.modules or importlib.util.find_spec("torch")):
+            import torch
+
+            if "torch.cuda.0" in state and torch.cuda.is_available():
+                torch.cuda.init()
+        for name, slot in global_slots().items():
+            if name in state:
+                slot.write(state[name])

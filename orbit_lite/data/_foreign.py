@@ -1,0 +1,334 @@
+"""Users' own iterables, made resumable.
+
+One that has a state of its own is asked for it. Any other is replayed: the pass starts again, with
+the random generators as they were when it first started, and what was taken is skipped.
+"""
+
+import contextlib
+import itertools
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _arguments, _arrays, _context, _nest, _state
+from orbit_lite._context import logger
+from orbit_lite._state._generators import generator_slot, global_slots
+from orbit_lite._state._search import attributes_of, is_enterable
+from orbit_lite.data import _torch_loader
+from orbit_lite.errors import (
+    FailedPreconditionError,
+    InvalidTypeError,
+    OrbitWarning,
+    StateMismatchError,
+    StrayStopIterationError,
+)
+
+_NEVER_RANDOM = (list, tuple, range, np.ndarray, itertools.repeat)
+# Far enough for loader.batch_sampler.sampler.generator and loader.dataset.transform.rng.
+_GENERATOR_DEPTH = 4
+_STATE_KEYS = {"taken", "ended", "generators", "first", "inner"}
+
+
+def is_iterable(value: Any) -> bool:
+    return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
+
+
+def is_known_endless(iterable: Any) -> bool:
+    if isinstance(iterable, itertools.repeat):
+        try:
+            iterable.__length_hint__()
+        except TypeError:
+            return True
+    return isinstance(iterable, itertools.count | itertools.cycle) or (
+        getattr(type(iterable), "_is_endless", None) is not None and bool(iterable._is_endless)
+    )
+
+
+class ForeignSource:
+    """An iterable, or a function that returns one for each pass."""
+
+    def __init__(self, make: Callable[[], Any], iterable: Any) -> None:
+        self._make = make
+        self._iterable = iterable
+        self._spent: Any = None
+        self.is_endless = is_known_endless(iterable)
+
+    @classmethod
+    def of_iterable(cls, iterable: Any) -> "ForeignSource":
+        _require_iterable(iterable, "The data")
+        return cls(lambda: iterable, iterable)
+
+    @classmethod
+    def of_function(cls, fn: Callable[[], Any]) -> "ForeignSource":
+        _arguments.function("fn", fn)
+        return cls(fn, None)
+
+    def reader(self, pass_index: int) -> "ForeignReader":
+        return ForeignReader(self, pass_index)
+
+    def _next_iterable(self) -> Any:
+        iterable = self._make()
+        _require_iterable(iterable, "What the dataset function returns")
+        if isinstance(iterable, Iterator) and not _is_constant(iterable):
+            if iterable is self._spent:
+                raise FailedPreconditionError(
+                    f"The data is a one-shot iterator ({type(iterable).__name__}) that has been "
+                    "used, so it cannot start from the top again. Pass a function that returns a "
+                    "new one, or a list or Dataset."
+                )
+            self._spent = iterable
+        return iterable
+
+
+def _is_constant(iterator: Any) -> bool:
+    return isinstance(iterator, itertools.repeat) and is_known_endless(iterator)
+
+
+def _require_iterable(value: Any, name: str) -> None:
+    if not is_iterable(value) or isinstance(value, str | bytes | Mapping):
+        raise InvalidTypeError(
+            f"{name} must be an iterable of elements, but is {_nest.describe(value)}."
+        )
+
+
+class ForeignReader:
+    """One pass over a source. Nothing is read before the first element is asked for."""
+
+    def __init__(self, source: ForeignSource, pass_index: int) -> None:
+        self._source = source
+        self._pass_index = pass_index
+        self.in_background = False
+        self.on_open: Callable[[Any, Iterator[Any]], None] = lambda iterable, iterator: None
+        self.iterator: Any = None
+        self.taken = 0
+        self._stateful: Any = None
+        self._ended = False
+        self._resumed = False
+        # The generators' states from when the pass started, and a checksum of its first element.
+        self._generators: dict[str, Any] | None = None
+        self._first: int | None = None
+        self._inner: Any = None
+        self.elements = self._new_elements()
+
+    def _new_elements(self) -> Iterator[Any]:
+        # A generator is fast, but an error kills it. The next one then resumes the pass.
+        readings = iter(lambda: None if self._ended else self._read(), None)
+        return itertools.chain.from_iterable(readings)
+
+    def _read(self) -> Iterator[Any]:
+        try:
+            elements = self._open()
+        except StopIteration as error:
+            raise StrayStopIterationError(
+                "The dataset raised StopIteration while its iterator was being made."
+            ) from error
+        for self.taken, element in enumerate(elements, self.taken + 1):  # noqa: B020
+            yield element
+        self._ended = True
+        self._release()
+
+    def state_dict(self) -> dict[str, Any]:
+        generators = self._generators
+        if generators is None:
+            generators = _read_all(_generators_in(self._source._iterable))
+        return {
+            "taken": self.taken,
+            "ended": self._ended,
+            "generators": generators,
+            "first": self._first,
+            "inner": self._inner_state(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or state.keys() != _STATE_KEYS:
+            raise StateMismatchError(
+                "The saved position is not that of a plain iterable or a dataset function."
+            )
+        self._release()
+        self.taken, self._ended = state["taken"], state["ended"]
+        self._generators, self._first = state["generators"], state["first"]
+        self._inner = state["inner"]
+        self._resumed = True
+        self.elements = self._new_elements()
+
+    def close(self) -> None:
+        self._release()
+        self.elements = iter(())
+
+    def _inner_state(self) -> Any:
+        if self._stateful is None:
+            return self._inner
+        return _state.InMemory(self._stateful.state_dict()).read(None)
+
+    def _release(self) -> None:
+        iterator, self.iterator, self._stateful = self.iterator, None, None
+        if iterator is not self._source._iterable and hasattr(iterator, "close"):
+            with contextlib.suppress(ValueError):  # A generator that is running in another thread.
+                iterator.close()
+
+    def _open(self) -> Iterator[Any]:
+        self._inner = self._inner_state()
+        self._release()
+        shared = {} if type(self._source._iterable) in _NEVER_RANDOM else _shared_generators()
+        if self.taken:
+            return self._resume(shared)
+        before = _read_all(shared)
+        iterable = self._source._next_iterable()
+        own = _generators_in(iterable, but=shared)
+        if self._resumed:
+            self._prepare_for_resuming(iterable, {**shared, **own})
+            _write_all(own, self._generators or {})
+        self._generators = {**before, **_read_all(own)}
+        self._start(iterable)
+        first = list(itertools.islice(self.iterator, 1))
+        self._first = None if self._stateful else _checksum(first)
+        if self.in_background and (drawn := _changed(shared, before)):
+            _warn_inexact(
+                f"it is read in a background thread while {drawn} is in use, so the order of the "
+                "draws is left to chance. Give the data a generator of its own"
+            )
+        return itertools.chain(first, self.iterator) if first else iter(())
+
+    def _start(self, iterable: Any, inner: Any = None) -> None:
+        asks_iterable = _state.speaks_protocol(iterable)
+        if asks_iterable and inner is not None:
+            iterable.load_state_dict(inner)
+        self.iterator = _torch_loader.start(iterable, self._pass_index)
+        if asks_iterable:
+            self._stateful = iterable
+        elif _state.speaks_protocol(self.iterator):
+            if inner is not None:
+                self.iterator.load_state_dict(inner)
+            self._stateful = self.iterator
+        self.on_open(iterable, self.iterator)
+
+    def _prepare_for_resuming(self, iterable: Any, generators: dict[str, _state.Slot]) -> None:
+        if reason := _torch_loader.why_inexact(iterable, self._pass_index):
+            _warn_inexact(reason)
+        put_back = _state.hold_all(generators.values())
+        _torch_loader.warm_up(iterable, self._pass_index)
+        put_back()
+
+    def _resume(self, shared: dict[str, _state.Slot]) -> Iterator[Any]:
+        present = _read_all(shared)
+        try:
+            _write_all(shared, self._generators or {})
+            iterable = self._source._next_iterable()
+            own = _generators_in(iterable, but=shared)
+            self._prepare_for_resuming(iterable, {**shared, **own})
+            _write_all(own, self._generators or {})
+            self._start(iterable, self._inner)
+            if self._inner is None:
+                self._skip(iterable, shared, present)
+            elif self._stateful is None:
+                raise StateMismatchError(
+                    "The saved position is that of data with a state_dict(), but "
+                    f"{type(iterable).__name__} has none. Use a new directory."
+                )
+        finally:
+            _write_all(shared, present)
+        return self.iterator  # type: ignore[no-any-return]
+
+    def _skip(self, iterable: Any, shared: dict[str, _state.Slot], present: dict[str, Any]) -> None:
+        if _is_constant(iterable):
+            return
+        name = type(iterable).__name__
+        logger.warning(
+            "Resuming the data (%s) by replay: reading and skipping %d elements. Data with random "
+            "access or a state_dict() resumes at once.",
+            name,
+            self.taken,
+        )
+        start = time.perf_counter()
+        first = list(itertools.islice(self.iterator, 1))
+        is_same = self._first in (None, _checksum(first))
+        after_first = _read_all(shared)
+        skipped = len(first) + sum(1 for _ in itertools.islice(self.iterator, self.taken - 1))
+        if skipped < self.taken:
+            raise StateMismatchError(
+                f"The saved position is {self.taken} elements into the data, but the data ({name}) "
+                f"now has only {skipped}. Bring back the same data, or use a new directory."
+            )
+        if (seconds := time.perf_counter() - start) > 1:
+            logger.warning("Skipping %d elements took %.1f s.", skipped, seconds)
+        drawn_later = {
+            key: shared[key] for key in shared if _changed({key: shared[key]}, after_first)
+        }
+        if not is_same:
+            _warn_inexact(
+                f"the first element of this pass over the {name} is not what it was. The data has "
+                "changed, or draws on a generator that is not saved. Seed it within each pass"
+            )
+        elif (drawn := _changed(drawn_later, present)) and not _torch_loader.is_memoryless(
+            iterable
+        ):
+            _warn_inexact(
+                f"both the {name} and the training draw from {drawn}, so the replay saw other "
+                "draws. Give the data a generator of its own, or repeat a loader with "
+                "Dataset.from_iterable(loader).repeat()"
+            )
+
+
+def _warn_inexact(reason: str) -> None:
+    warnings.warn(f"The data may not resume exactly: {reason}.", OrbitWarning, stacklevel=2)
+
+
+def _shared_generators() -> dict[str, _state.Slot]:
+    """The generators that the data may share with the steps, and that a replay must not move."""
+    slots: dict[str, _state.Slot] = {f"the global {k}": v for k, v in global_slots().items()}
+    return {**slots, **_context.current().generators()}
+
+
+def _generators_in(
+    iterable: Any, but: Mapping[str, _state.Slot] | None = None
+) -> dict[str, _state.Slot]:
+    """The generators among an iterable's attributes. Containers may be huge, and are passed by."""
+    found: dict[str, _state.Slot] = {}
+    seen = {id(slot.target) for slot in (but or {}).values()}
+    level = [("data", iterable)]
+    for _ in range(_GENERATOR_DEPTH):
+        level = [
+            (f"{path}.{name}", value)
+            for path, holder in level
+            if is_enterable(holder) or _torch_loader.is_torch_data(holder)
+            for name, value in attributes_of(holder)
+            if name != "_iterator"  # A DataLoader's running pass.
+        ]
+        for path, value in level:
+            if (slot := generator_slot(value)) and id(slot.target) not in seen:
+                seen.add(id(slot.target))
+                found[path] = slot
+    return found
+
+
+def _read_all(slots: Mapping[str, _state.Slot]) -> dict[str, Any]:
+    return {name: slot.read() for name, slot in slots.items()}
+
+
+def _write_all(slots: Mapping[str, _state.Slot], states: Mapping[str, Any]) -> None:
+    for name in slots.keys() & states.keys():
+        slots[name].write(states[name])
+
+
+def _changed(slots: Mapping[str, _state.Slot], states: Mapping[str, Any]) -> str | None:
+    for name, slot in slots.items():
+        if not _nest.equal(slot.read(), states[name]):
+            return f"{name} generator"
+    return None
+
+
+def _checksum(element: Any) -> int:
+    checksum = 0
+    for _, leaf in _nest.leaves(element):
+        if isinstance(leaf, str | bytes | int):
+            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
+        elif _arrays.of(leaf) and not _torch_loader.is_special_tensor(leaf):
+            values = _arrays.to_numpy(leaf)
+            checksum = (
+                checksum if values.dtype.hasobject else zlib.crc32(values.tobytes(), checksum)
+            )
+    return checksum

@@ -1,0 +1,148 @@
+"""`Variable`: a value that checkpoints hold."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _arrays, _nest
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
+
+__all__ = ["Variable"]
+
+_PYTHON_NUMBERS = (bool, int, float, complex)
+_CATEGORY_NAMES = ("boolean", "integer", "float", "complex")
+_EXAMPLES = ("True", "1", "1.0", "1j")
+
+
+class Variable:
+    """Holds a number, an array, or a nest or JAX pytree of them.
+
+    The structure is fixed by the first value, and so are each leaf's shape, dtype and framework.
+    Assigning replaces the arrays, so those given or handed out earlier never change.
+    """
+
+    __slots__ = ("__weakref__", "_value")
+
+    def __init__(self, value: Any) -> None:
+        self._value = _nest.map_with_path(_adopt, value)
+
+    @property
+    def value(self) -> Any:
+        return self._value
+
+    @value.setter
+    def value(self, _: Any) -> None:
+        raise InvalidTypeError(
+            "A Variable's `value` cannot be set. Use assign(), assign_add() or assign_sub()."
+        )
+
+    def assign(self, value: Any) -> None:
+        self._update(None, value)
+
+    def assign_add(self, delta: Any) -> None:
+        """Adds `delta`. Each of its leaves has the shape of ours, or is a scalar."""
+        self._update(operator.add, delta)
+
+    def assign_sub(self, delta: Any) -> None:
+        """Subtracts `delta`. Each of its leaves has the shape of ours, or is a scalar."""
+        self._update(operator.sub, delta)
+
+    def numpy(self) -> Any:
+        """Returns a copy with NumPy arrays or scalars as its leaves."""
+        return _nest.map_leaves(_to_numpy, self.value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.assign(state["value"])
+
+    def __repr__(self) -> str:
+        return f"Variable({self._value!r})"
+
+    def _update(self, combine: Callable[[Any, Any], Any] | None, given: Any) -> None:
+        old = self._value
+        kind = type(old)
+        if kind is type(given) and (kind is int or kind is float):
+            self._value = combine(old, given) if combine else given
+        elif kind is type(given) is np.ndarray and _alike(old, given):
+            self._value = np.asarray(combine(old, given), order="C") if combine else given.copy()
+        else:
+            self._value = _nest.map_with_path(functools.partial(_updated, combine), old, given)
+
+
+def _alike(old: _arrays.Array, given: _arrays.Array) -> bool:
+    return old.dtype is given.dtype and old.shape == given.shape
+
+
+def _name(path: _nest.Path) -> str:
+    return f"'{_nest.format_path(path)}' of a Variable" if path else "a Variable"
+
+
+def _adopt(path: _nest.Path, leaf: Any) -> Any:
+    framework = _arrays.of(leaf)
+    if framework is None and path and (leaf is None or callable(leaf)):
+        return leaf  # Pytrees of models hold such constants beside their arrays.
+    if framework is None or framework.dtype_name(leaf) == "object":
+        raise InvalidTypeError(
+            f"The value of {_name(path)} must be a number, an array or a nest of them, but is "
+            f"{_nest.describe(leaf)}. Keep other state in an object with state_dict() and "
+            "load_state_dict()."
+        )
+    return framework.own(leaf)
+
+
+def _to_numpy(leaf: Any) -> Any:
+    return leaf if _arrays.of(leaf) is None else np.array(_arrays.to_numpy(leaf))[()]
+
+
+def _updated(
+    combine: Callable[[Any, Any], Any] | None, path: _nest.Path, old: Any, given: Any
+) -> Any:
+    ours, theirs = _arrays.of(old), _arrays.of(given)
+    if ours is None and theirs is None and (given is None or given is old or given == old):
+        return old
+    if ours is None or theirs is None:
+        hint = " Pass its `.value`." if isinstance(given, Variable) else ""
+        raise InvalidTypeError(
+            f"Cannot assign {_nest.describe(given)} to {_name(path)}, which holds "
+            f"{_nest.describe(old)}.{hint}"
+        )
+    shape, given_shape = ours.shape(old), theirs.shape(given)
+    if shape != given_shape and not (combine and given_shape == ()):
+        raise InvalidArgumentError(
+            f"Cannot assign a value of shape {given_shape} to {_name(path)}, which has shape "
+            f"{shape}. Keep state that changes shape in an object with state_dict() and "
+            "load_state_dict()."
+        )
+    dtype, given_dtype = ours.dtype_name(old), theirs.dtype_name(given)
+    if dtype != given_dtype:
+        _check_cast(path, dtype, given_dtype, given)
+    if theirs is not ours and type(given) not in _PYTHON_NUMBERS:
+        given = theirs.to_numpy(given)
+    converted = ours.convert(given, old)
+    return ours.convert(combine(old, converted), old) if combine else ours.own(converted)
+
+
+def _check_cast(path: _nest.Path, dtype: str, given_dtype: str, given: Any) -> None:
+    rank, given_rank = _arrays.category(dtype), _arrays.category(given_dtype)
+    if rank is None or given_rank is None:
+        raise InvalidTypeError(
+            f"Cannot assign a value of dtype {given_dtype} to {_name(path)}, which has {dtype}."
+        )
+    if given_rank > rank:
+        raise InvalidTypeError(
+            f"Cannot assign a {_CATEGORY_NAMES[given_rank]} ({given_dtype}) to {_name(path)}, "
+            f"which is {_CATEGORY_NAMES[rank]} ({dtype}) and keeps its dtype. Create it with a "
+            f"{_CATEGORY_NAMES[given_rank]}, as in Variable({_EXAMPLES[given_rank]})."
+        )
+    if rank == given_rank == 1 and not np.can_cast(given_dtype, dtype):
+        values, limits = _arrays.to_numpy(given), np.iinfo(dtype)
+        if values.size and not limits.min <= int(values.min()) <= int(values.max()) <= limits.max:
+            raise InvalidArgumentError(
+                f"Cannot assign values from {values.min()} to {values.max()} to {_name(path)}, "
+                f"whose dtype {dtype} holds {limits.min} to {limits.max}. Use a wider dtype."
+            )
