@@ -12,7 +12,7 @@ from orbit_lite.errors import InvalidArgumentError
 Path: TypeAlias = tuple[Any, ...]
 
 SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
-_ESCAPED = re.compile(r"[%/#\\\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_ESCAPED = re.compile(r"[%/#\\\x00-\x1f\x7f-\x9f\ud800-\udfff]|^\.\.?$")
 
 
 class Branch(NamedTuple):

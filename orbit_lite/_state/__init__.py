@@ -6,7 +6,7 @@ slot stands for one object with state, and is the only code that knows how to re
 
 from orbit_lite._state._graph import Group, Node, Source, pair, slots_of
 from orbit_lite._state._load import InMemory, load
-from orbit_lite._state._search import Findings, Grouping, Searchable, search
+from orbit_lite._state._search import Findings, Grouping, Searchable, could_hold_state, search
 from orbit_lite._state._slots import Misfits, ProtocolSlot, Slot, Undo, hold_all, speaks_protocol
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Slot",
     "Source",
     "Undo",
+    "could_hold_state",
     "hold_all",
     "load",
     "pair",

@@ -180,6 +180,10 @@ def slot_for(value: Any) -> Slot | None:
     return ProtocolSlot(value) if speaks_protocol(value) else generator_slot(value)
 
 
+def could_hold_state(value: Any) -> bool:
+    return slot_for(value) is not None or is_enterable(value)
+
+
 def is_enterable(value: Any) -> bool:
     if isinstance(value, _NOT_ENTERED) or type(value) in _nest.SCALAR_TYPES or _arrays.of(value):
         return False

@@ -1,0 +1,193 @@
+"""File operations that survive a kill or a power cut, and the lock on a run's folder."""
+
+import contextlib
+import errno
+import fcntl
+import io
+import itertools
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+from orbit_lite.errors import (
+    AccessDeniedError,
+    FailedPreconditionError,
+    InvalidTypeError,
+    NotFoundError,
+    OrbitError,
+    OrbitWarning,
+    StorageError,
+)
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+SET_ASIDE = "set-aside"
+_LOCK = ".lock"
+_TEMPORARY = re.compile(r"\.orbit-tmp-[0-9a-f]{12}")
+_BYTES_PER_EARLY_SYNC = 8 * 2**20
+
+
+def as_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidTypeError(f"`{name}` must be a path, but is {value!r}.")
+    return Path(value).expanduser()
+
+
+@contextlib.contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Turns the file system's errors into ours, saying what was being done."""
+    try:
+        yield
+    except OrbitError:
+        raise
+    except OSError as error:
+        kind, hint = StorageError, ""
+        if isinstance(error, FileNotFoundError):
+            kind, hint = NotFoundError, " Check the path."
+        elif isinstance(error, PermissionError):
+            kind, hint = AccessDeniedError, " Check the permissions."
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+            hint = " Free some space and try again; what was saved before is whole."
+        message = f"Cannot {doing}: {error.strerror or error}.{hint}"
+        raise (kind(message) if error.errno is None else kind(error.errno, message)) from error
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+class _EarlySyncingFile(io.BufferedWriter):
+    """Keeps the disk busy while the caller is still computing checksums."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "xb"))
+        self._unsynced = 0
+        self._thread: threading.Thread | None = None
+        self._error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        self._unsynced += written
+        if self._unsynced >= _BYTES_PER_EARLY_SYNC and not (
+            self._thread and self._thread.is_alive()
+        ):
+            self._unsynced = 0
+            self._thread = threading.Thread(target=self._sync, name="orbit_lite-sync")
+            self._thread.start()
+        return written
+
+    def _sync(self) -> None:
+        try:
+            os.fsync(self.fileno())
+        except OSError as error:  # The kernel reports a failed write to one fsync only.
+            self._error = error
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def sync(self) -> None:
+        self.flush()
+        self._sync()
+        self.join()
+        if self._error:
+            raise self._error
+
+
+@contextlib.contextmanager
+def new_synced_file(path: Path) -> Iterator[BinaryIO]:
+    with _EarlySyncingFile(path) as file:
+        try:
+            yield file
+            file.sync()
+        finally:
+            file.join()
+
+
+def temporary_in(folder: Path) -> Path:
+    return folder / f".orbit-tmp-{os.urandom(6).hex()}"
+
+
+def temporaries_in(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _TEMPORARY.fullmatch(path.name)]
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Gives a file that takes the place of `path` once it is whole and synced."""
+    temporary = temporary_in(path.parent)
+    try:
+        with new_synced_file(temporary) as file:
+            yield file
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+    sync_folder(path.parent)
+
+
+def place_aside(folder: Path, stem: str, suffix: str = "") -> Path:
+    """Returns an unused path for something that is no longer part of the run in `folder`."""
+    make_folder(folder / SET_ASIDE)
+    paths = (folder / SET_ASIDE / f"{stem}.{number}{suffix}" for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
+
+
+# A POSIX lock, unlike flock, is not inherited by forked workers, which may outlive a killed run.
+# But it belongs to the whole process, so owners within one process are told apart here.
+_owners: dict[tuple[int, int, int], object] = {}
+
+
+@contextlib.contextmanager
+def locked(folder: Path, owner: object) -> Iterator[None]:
+    """Holds the folder for `owner`, who may take it again. The lock ends with the process."""
+    with contextlib.ExitStack() as stack:
+        with explained(f"lock {folder}"):
+            make_folder(folder)
+            status = folder.stat()
+            key = os.getpid(), status.st_dev, status.st_ino
+            is_new = key not in _owners
+            if _owners.setdefault(key, owner) is not owner:
+                raise _in_use(folder)
+            if is_new:
+                stack.callback(_owners.pop, key)
+                _lock_file(stack.enter_context(open(folder / _LOCK, "ab")), folder)
+        yield
+
+
+def _lock_file(file: BinaryIO, folder: Path) -> None:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise _in_use(folder) from None
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        warnings.warn(
+            f"The file system of {folder} has no locks, so a second run there would go unnoticed.",
+            OrbitWarning,
+            stacklevel=2,
+        )
+
+
+def _in_use(folder: Path) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"Another run is using {folder} and holds its lock. Wait for it to end, or use another "
+        "directory."
+    )

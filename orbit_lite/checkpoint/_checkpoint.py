@@ -1,0 +1,143 @@
+"""`Checkpoint`: a set of named objects, saved to and restored from one folder."""
+
+import contextlib
+import functools
+import math
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _arrays, _files, _nest, _state
+from orbit_lite._context import Opaque
+from orbit_lite.checkpoint._reading import Archive, SavedGroup, SavedValue, open_checkpoint
+from orbit_lite.checkpoint._writing import RESERVED, Contents
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, UnsupportedFileError
+
+_MAX_PATHS = 1_000_000
+_MAX_PATH_LENGTH = 256
+_LARGEST_BACKUP_IN_MEMORY = 2**22  # Elements.
+
+
+class Checkpoint(Opaque):
+    """Names the objects to save: Variables, trainers, anything with `state_dict`, or nests."""
+
+    def __init__(self, /, **objects: Any) -> None:
+        if RESERVED in objects:
+            raise InvalidArgumentError(
+                f"The name '{RESERVED}' is reserved for the controller's state. Choose another."
+            )
+        for path, value in _asked_for(objects):
+            if not _state.could_hold_state(value):
+                raise _holds_no_state(path, value)
+        self._objects = objects
+
+    def save(self, path: _files.PathLike) -> Path:
+        """Writes `path/state.npz`, atomically, and returns `path`."""
+        folder = _files.as_path("path", path)
+        Contents(self._find().graph).publish(folder)
+        return folder
+
+    def restore(self, path: _files.PathLike, partial: bool = False) -> dict[str, str]:
+        """Loads the objects, or raises and changes nothing.
+
+        With `partial`, skips what does not fit, and returns those paths, each with the reason.
+        """
+        with open_checkpoint(_files.as_path("path", path)) as archive:
+            return restore_graph(self._find().graph, archive, partial=partial)
+
+    def _find(self, reserved: _state.Grouping | None = None) -> _state.Findings:
+        more = {} if reserved is None else {RESERVED: reserved}
+        found = _state.search(_state.Grouping({**self._objects, **more}))
+        for path, value in _asked_for(self._objects):
+            node: Any = found.graph
+            for key in path:
+                node = node.children.get(key, node)
+            is_empty = isinstance(node, _state.Group) and not node.children
+            if is_empty and not isinstance(value, _state.Searchable | list | tuple):
+                raise _holds_no_state(path, value)
+        return found
+
+
+def _asked_for(objects: Mapping[Any, Any]) -> Iterator[tuple[_nest.Path, Any]]:
+    for key, value in objects.items():
+        if isinstance(value, dict) and not _state.speaks_protocol(value):
+            yield from (((key, *path), leaf) for path, leaf in _asked_for(value))
+        else:
+            yield (key,), value
+
+
+def _holds_no_state(path: _nest.Path, value: Any) -> InvalidTypeError:
+    return InvalidTypeError(
+        f"A checkpoint cannot save or restore '{_nest.format_path(path)}': it is "
+        f"{_nest.describe(value)} and holds no state. Wrap numbers and arrays in ol.Variable, or "
+        "pass an object with state_dict() and load_state_dict()."
+    )
+
+
+def restore_graph(graph: _state.Group, archive: Archive, **options: Any) -> dict[str, str]:
+    with contextlib.ExitStack() as backups:
+        hold = functools.partial(_back_up, backups)
+        return _state.load(
+            graph, archive.root, archive.origin, hold=hold, before_writing=archive.verify, **options
+        )
+
+
+def _back_up(backups: contextlib.ExitStack, slot: _state.Slot) -> _state.Undo:
+    """A large backup goes to a temporary file, as the saved state is in memory already."""
+    shapes = [getattr(leaf, "shape", ()) for _, leaf in _nest.leaves(slot.read())]
+    if sum(map(math.prod, shapes)) <= _LARGEST_BACKUP_IN_MEMORY:
+        return slot.hold()
+    graph = _state.Group()
+    graph.children["backup"] = slot
+    with _files.explained(f"back up the present state in {tempfile.gettempdir()} (set TMPDIR)"):
+        file = backups.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        Contents(graph).write_zip(file)
+    return lambda: slot.write(Archive(file, "backup").root.children["backup"].read(slot.read()))
+
+
+def load(path: _files.PathLike) -> dict[str, Any]:
+    """Returns a checkpoint's values by path, such as "trainer/weights", with NumPy alone.
+
+    bfloat16 is widened to float32, which is exact. Other dtypes that NumPy lacks (float8, JAX's
+    random keys) come as their bits, in unsigned integers.
+    """
+    with open_checkpoint(_files.as_path("path", path)) as archive:
+        arrays: dict[Any, Any] = {}
+        return {
+            name: archive.decode(value.encoded, None, _as_numpy, arrays)
+            for name, value in _paths(archive)
+        }
+
+
+def _paths(archive: Archive) -> list[tuple[str, SavedValue]]:
+    found = []
+    stack: list[tuple[str, SavedGroup | SavedValue, tuple[Any, ...]]] = [("", archive.root, ())]
+    for _ in range(_MAX_PATHS):
+        if not stack:
+            return found
+        name, node, ancestors = stack.pop()
+        if len(ancestors) > _MAX_PATH_LENGTH:
+            break
+        if isinstance(node, SavedValue) and node.children is None:
+            found.append((name, node))
+        elif node not in ancestors:
+            prefix, lineage = f"{name}/" if name else "", (*ancestors, node)
+            children = reversed(list((node.children or {}).items()))
+            stack += [(prefix + _nest.format_key(key), child, lineage) for key, child in children]
+        if len(stack) > _MAX_PATHS:
+            break
+    raise UnsupportedFileError(
+        f"{archive.origin} has more than {_MAX_PATHS} paths, or one of more than "
+        f"{_MAX_PATH_LENGTH} parts, which is past the limit of load(). Restore it into objects."
+    )
+
+
+def _as_numpy(bits: _arrays.Array, dtype_name: str, form: str, like: Any) -> Any:
+    if dtype_name != "bfloat16":
+        return bits
+    widened = bits.astype(np.uint32)
+    widened <<= 16
+    return widened.view(np.float32)

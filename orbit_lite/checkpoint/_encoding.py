@@ -1,0 +1,165 @@
+"""State as JSON, with its arrays set apart. Nothing here can name code to run.
+
+None, bools, ints, finite floats, strings and lists stand for themselves. Any other value is an
+object whose "type" says what it is.
+"""
+
+import collections
+import functools
+import math
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _arrays, _nest
+from orbit_lite.errors import InvalidTypeError, UnsupportedFileError
+
+MAX_DEPTH = 64
+_LONGEST_MEMBER_NAME = 1000
+
+_MAPPINGS: dict[str, Any] = {
+    kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)
+}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+        self._members: dict[Hashable, str] = {}
+
+    def encode(self, value: Any, path: _nest.Path, depth: int = 0) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
+            return value
+        if kind is float:
+            return value if math.isfinite(value) else {"type": "float", "value": repr(value)}
+        if kind is complex:
+            return {"type": "complex", "value": repr(value)}
+        if kind is bytes:
+            return self._array(np.frombuffer(value, np.uint8), path, "bytes")
+        if isinstance(value, np.generic):
+            return self._array(np.asarray(value), path, "scalar")
+        if (framework := _arrays.of(value)) and hasattr(value, "shape"):
+            return self._array(value, path, framework.name)
+        if depth >= MAX_DEPTH:
+            raise _unsaveable(path, f"it is nested more than {MAX_DEPTH} levels deep")
+        return self._container(value, path, depth + 1)
+
+    def _container(self, value: Any, path: _nest.Path, depth: int) -> Any:
+        is_collection = isinstance(value, set | frozenset | collections.deque)
+        branch = _nest.split(list(value) if is_collection else value)
+        if branch is None:
+            raise _unsaveable(
+                path,
+                f"it is a {type(value).__name__}, and a checkpoint holds no pickles. Make the "
+                "state a nest of arrays, numbers, strings and bytes",
+            )
+        keys = [_checked_key(key, path) for key in branch.keys]
+        items = [
+            self.encode(child, (*path, key), depth)
+            for key, child in zip(keys, branch.children, strict=True)
+        ]
+        name = type(value).__name__
+        if isinstance(value, list):
+            return items
+        if isinstance(value, collections.deque):
+            return {"type": "deque", "items": items, "maxlen": value.maxlen}
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {"type": "namedtuple", "name": name, "keys": keys, "items": items}
+        if isinstance(value, tuple | set | frozenset):
+            base = next(key for key, kind in _COLLECTIONS.items() if isinstance(value, kind))
+            return {"type": base, "items": items}
+        return {"type": name if name in _MAPPINGS else "dict", "keys": keys, "items": items}
+
+    def _array(self, array: Any, path: _nest.Path, form: str) -> Any:
+        framework = _arrays.of(array) or _arrays.NUMPY
+        if isinstance(array, np.ndarray) and (array.dtype.hasobject or hasattr(array, "mask")):
+            raise _unsaveable(path, "it is a masked or object array. Use a plain dtype")
+        try:
+            identity = framework.identity(array)
+        except InvalidTypeError as error:
+            raise _unsaveable(path, str(error)) from None
+        if identity not in self._members:
+            name = _nest.format_path(path)
+            if len(name) > _LONGEST_MEMBER_NAME:
+                name = f"%array{len(self.arrays)}"
+            self._members[identity] = name
+            self.arrays[name] = array
+        return {"type": "array", "member": self._members[identity], "as": form}
+
+
+def _checked_key(key: Any, path: _nest.Path) -> str | int:
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
+        return int(key)
+    raise _unsaveable(path, f"it has the key {key!r}. Use strings or ints")
+
+
+def _unsaveable(path: _nest.Path, reason: str) -> InvalidTypeError:
+    return InvalidTypeError(f"Cannot save '{_nest.format_path(path)}': {reason}.")
+
+
+def members_of(encoded: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
+    """Returns the keys and the encoded children of a container, or None for a leaf."""
+    if isinstance(encoded, list):
+        return _nest.positions(len(encoded)), encoded
+    if isinstance(encoded, dict) and "items" in encoded:
+        return encoded.get("keys") or _nest.positions(len(encoded["items"])), encoded["items"]
+    return None
+
+
+def check_depth(encoded: Any, origin: str) -> None:
+    level = [encoded]
+    for _ in range(MAX_DEPTH + 1):
+        level = [child for node in level for child in (members_of(node) or ((), ()))[1]]
+        if not level:
+            return
+    raise too_deep(origin)
+
+
+def too_deep(origin: str) -> UnsupportedFileError:
+    return UnsupportedFileError(
+        f"{origin} nests values deeper than the limit of {MAX_DEPTH} levels. orbit_lite writes no "
+        "such file."
+    )
+
+
+def decode(encoded: Any, like: Any, read_array: Callable[[str, str, Any], Any]) -> Any:
+    """Undoes `encode`. Classes that the file cannot name are taken from `like`."""
+    members = members_of(encoded)
+    if members is None:
+        if not isinstance(encoded, dict):
+            return encoded
+        if encoded["type"] == "array":
+            return read_array(encoded["member"], encoded["as"], like)
+        return {"float": float, "complex": complex}[encoded["type"]](encoded["value"])
+
+    keys, children = members
+    branch = _nest.split(like)
+    likes = dict(zip(branch.keys, branch.children, strict=True)) if branch else {}
+    items = {
+        key: decode(child, likes.get(key), read_array)
+        for key, child in zip(keys, children, strict=True)
+    }
+    kind = "list" if isinstance(encoded, list) else encoded["type"]
+    if kind == "dict" and isinstance(like, collections.defaultdict):
+        return collections.defaultdict(like.default_factory, items)
+    has_own_class = branch and type(like) not in (*_MAPPINGS.values(), list, tuple)
+    if branch and has_own_class and kind in ("dict", "namedtuple") and likes.keys() == items.keys():
+        return branch.rebuild([items[key] for key in branch.keys])
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](items)
+    if kind == "namedtuple":
+        return _stand_in(encoded["name"], tuple(keys))(*items.values())
+    if kind == "deque":
+        return collections.deque(items.values(), encoded["maxlen"])
+    return list(items.values()) if kind == "list" else _COLLECTIONS[kind](items.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)  # Accepts identifiers only.

@@ -1,0 +1,101 @@
+"""The `ckpt-<step>` folders of one run."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from orbit_lite import _files
+from orbit_lite.checkpoint._reading import open_checkpoint
+from orbit_lite.checkpoint._writing import STATE_FILE
+from orbit_lite.errors import DamagedFileError, NotFoundError
+
+_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)")
+
+# Differs after each save of a step.
+Signature: TypeAlias = tuple[int, ...]
+
+
+class Folder:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._notes: dict[int, tuple[Signature, dict[str, Any]]] = {}
+
+    def path(self, step: int) -> Path:
+        return self.directory / f"ckpt-{step}"
+
+    def steps(self) -> list[int]:
+        with _files.explained(f"list the checkpoints in {self.directory}"):
+            try:
+                with os.scandir(self.directory) as entries:
+                    names = [entry.name for entry in entries if entry.is_dir()]
+            except FileNotFoundError:
+                return []
+        return sorted(int(match[1]) for match in map(_NAME.fullmatch, names) if match)
+
+    def signature(self, step: int) -> Signature:
+        try:
+            status = (self.path(step) / STATE_FILE).stat()
+        except OSError:  # Whoever opens it will say why.
+            return ()
+        return status.st_ino, status.st_mtime_ns, status.st_size
+
+    def signatures(self) -> dict[int, Signature]:
+        return {step: self.signature(step) for step in self.steps()}
+
+    def notes(self, step: int) -> dict[str, Any]:
+        """Returns a checkpoint's notes, or none if it is gone or damaged."""
+        signature = self.signature(step)
+        known_signature, notes = self._notes.get(step, (None, {}))
+        if known_signature != signature:
+            try:
+                with open_checkpoint(self.path(step)) as archive:
+                    notes = archive.notes
+            except (DamagedFileError, NotFoundError):
+                notes = {}
+            self._notes[step] = signature, notes
+        return notes
+
+    def remember(self, step: int, notes: dict[str, Any]) -> None:
+        self._notes[step] = self.signature(step), notes
+
+    def set_aside(self, step: int) -> Path:
+        path = self.path(step)
+        with _files.explained(f"set {path} aside"):
+            target = _files.place_aside(self.directory, path.name)
+            os.rename(path, target)
+            _files.sync_folder(self.directory)
+        return target
+
+    def delete(self, step: int) -> None:
+        path = self.path(step)
+        self._notes.pop(step, None)
+        with _files.explained(f"prune {path}"):
+            if not path.is_symlink():
+                self._remove_temporaries_in(path)
+            if path.is_symlink() or set(os.listdir(path)) - {STATE_FILE}:
+                self.set_aside(step)  # Some of it is the user's.
+                return
+            doomed = _files.temporary_in(self.directory)
+            os.rename(path, doomed)
+            _files.sync_folder(self.directory)
+            _remove(doomed)
+
+    def remove_temporaries(self) -> None:
+        """Removes what a killed save left. Only the holder of the lock may."""
+        with _files.explained(f"clean up {self.directory}"):
+            for folder in [self.directory, *map(self.path, self.steps()[-1:])]:
+                self._remove_temporaries_in(folder)
+
+    @staticmethod
+    def _remove_temporaries_in(folder: Path) -> None:
+        for path in _files.temporaries_in(folder):
+            _remove(path)
+
+
+def _remove(temporary: Path) -> None:
+    if temporary.is_dir():
+        (temporary / STATE_FILE).unlink(missing_ok=True)
+        temporary.rmdir()
+    else:
+        temporary.unlink()

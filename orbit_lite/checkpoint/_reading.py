@@ -1,0 +1,200 @@
+"""Reading `state.npz`, which may be damaged or not ours."""
+
+import contextlib
+import errno
+import functools
+import json
+import math
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from orbit_lite import _arrays, _files
+from orbit_lite.checkpoint import _encoding
+from orbit_lite.checkpoint._writing import (
+    CHUNK_BYTES,
+    FORMAT,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    STATE_FILE,
+)
+from orbit_lite.errors import DamagedFileError, NotFoundError, OrbitError, UnsupportedFileError
+
+
+@contextlib.contextmanager
+def open_checkpoint(path: Path) -> Iterator["Archive"]:
+    """Opens a checkpoint's folder or its file. It stays readable if it is pruned meanwhile."""
+    with contextlib.ExitStack() as stack:
+        with _files.explained(f"read the checkpoint {path}"):
+            try:
+                file = stack.enter_context(
+                    open(path if path.is_file() else path / STATE_FILE, "rb")
+                )
+            except FileNotFoundError:
+                raise _not_there(path) from None
+        yield Archive(file, str(path))
+
+
+def _not_there(path: Path) -> OrbitError:
+    if not path.is_dir():
+        return NotFoundError(errno.ENOENT, f"There is no checkpoint at {path}. Check the path.")
+    if path.name.startswith("ckpt-"):
+        return DamagedFileError(f"The checkpoint {path} is damaged: it has no {STATE_FILE}.")
+    return NotFoundError(
+        errno.ENOENT,
+        f"{path} is not a checkpoint: it has no {STATE_FILE}. Pass a run's ckpt-<step> folder, "
+        "such as a manager's `latest_checkpoint`.",
+    )
+
+
+class Archive:
+    def __init__(self, file: IO[bytes], origin: str) -> None:
+        self.file = file
+        self.origin = origin
+        with self._reading():
+            self._zip = zipfile.ZipFile(file)
+            self._check_sizes(file.seek(0, os.SEEK_END))
+            manifest = self._read_manifest()
+            self.notes: dict[str, Any] = dict(manifest["notes"])
+            self._dtypes: dict[str, str] = manifest["dtypes"]
+            self._unverified = {self._zip.getinfo(f"{name}.npy") for name in self._dtypes}
+            self.result = SavedValue(self, manifest["result"])
+            self.root = self._link(manifest["nodes"])
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        with _files.explained(f"read the checkpoint {self.origin}"):
+            try:
+                yield
+            except (OrbitError, MemoryError, ImportError):
+                raise
+            except Exception as error:
+                # Wrong bytes make zipfile and NumPy raise nearly anything. A wrong offset is EINVAL.
+                if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                    raise
+                raise DamagedFileError(
+                    f"The checkpoint {self.origin} is damaged ({type(error).__name__}: {error}). "
+                    "Use an earlier one."
+                ) from error
+
+    def _check_sizes(self, file_size: int) -> None:
+        """After this, reading every member takes no more memory than the file's size."""
+        members = self._zip.infolist()
+        if any(m.compress_type or m.compress_size != m.file_size for m in members):
+            raise ValueError("a member is compressed, or has two sizes")
+        if sum(member.file_size for member in members) > file_size:
+            raise ValueError("its members are larger than the file")
+
+    def _read_manifest(self) -> Any:
+        size = self._zip.getinfo(MANIFEST).file_size
+        if size > MAX_MANIFEST_BYTES:
+            raise UnsupportedFileError(
+                f"{self.origin} has a manifest of {size} bytes, past the limit of "
+                f"{MAX_MANIFEST_BYTES}. orbit_lite writes no such file."
+            )
+        try:
+            manifest = json.loads(self._zip.read(MANIFEST))
+        except RecursionError:
+            raise _encoding.too_deep(self.origin) from None
+        if manifest["format"] > FORMAT:
+            raise UnsupportedFileError(
+                f"{self.origin} has format version {manifest['format']}, which is newer than this "
+                f"orbit_lite's ({FORMAT}). Upgrade orbit_lite."
+            )
+        return manifest
+
+    def _link(self, encoded: list[Any]) -> "SavedGroup":
+        nodes: list[SavedGroup | SavedValue] = [
+            SavedGroup() if "group" in node else SavedValue(self, node["value"]) for node in encoded
+        ]
+        for node, description in zip(nodes, encoded, strict=True):
+            if isinstance(node, SavedGroup):
+                node.children = {key: nodes[place] for key, place in description["group"]}
+        if not isinstance(nodes[0], SavedGroup):
+            raise TypeError("its first node is not a group")
+        return nodes[0]
+
+    def verify(self) -> None:
+        """Checks the checksums of the members that have not been read."""
+        with self._reading():
+            while self._unverified:
+                with self._zip.open(self._unverified.pop()) as member:
+                    while member.read(CHUNK_BYTES):
+                        pass
+
+    def read_bits(self, name: str) -> tuple[_arrays.Array, str]:
+        """Returns a member as it is stored, and its true dtype."""
+        info = self._zip.getinfo(f"{name}.npy")
+        with self._zip.open(info) as member:
+            np.lib.format.read_magic(member)
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
+            size = math.prod(shape) * dtype.itemsize
+            if dtype.hasobject or size != info.file_size - member.tell():
+                raise ValueError(f"the header of '{name}' does not describe its bytes")
+            array = np.empty(shape[::-1] if is_fortran else shape, dtype)
+            buffer = array.reshape(-1).view(np.uint8).data if size else memoryview(bytearray())
+            for start in range(0, size, CHUNK_BYTES):
+                buffer[start : start + CHUNK_BYTES] = member.read(CHUNK_BYTES)
+        self._unverified.discard(info)
+        return array.T if is_fortran else array, self._dtypes[name]
+
+    def decode(self, encoded: Any, like: Any, convert: "Converter", cache: dict[Any, Any]) -> Any:
+        def read_array(name: str, form: str, like: Any) -> Any:
+            if (name, form) not in cache:
+                bits, dtype_name = self.read_bits(name)
+                value = bits.tobytes() if form == "bytes" else convert(bits, dtype_name, form, like)
+                cache[name, form] = value[()] if form == "scalar" else value
+            return cache[name, form]
+
+        with self._reading():
+            return _encoding.decode(encoded, like, read_array)
+
+
+Converter = Callable[[_arrays.Array, str, str, Any], Any]
+
+
+def _in_own_framework(bits: _arrays.Array, dtype_name: str, form: str, like: Any) -> Any:
+    return _arrays.named(form).from_bits(bits, dtype_name, like)
+
+
+class SavedValue:
+    is_value = True
+
+    def __init__(self, archive: Archive, encoded: Any) -> None:
+        _encoding.check_depth(encoded, archive.origin)
+        self._archive = archive
+        self.encoded = encoded
+
+    @functools.cached_property
+    def children(self) -> Mapping[Any, "SavedValue"] | None:
+        members = _encoding.members_of(self.encoded)
+        if members is None:
+            return None
+        return {key: SavedValue(self._archive, child) for key, child in zip(*members, strict=True)}
+
+    def read(self, like: Any) -> Any:
+        return self._archive.decode(self.encoded, like, _in_own_framework, {})
+
+
+class SavedGroup:
+    is_value = False
+
+    def __init__(self) -> None:
+        self.children: dict[Any, SavedGroup | SavedValue] = {}
+
+    def read(self, like: Any, seen: set["SavedGroup"] | None = None) -> Any:
+        """Several objects, read as the state of one."""
+        seen = {self} if seen is None else seen
+        state = {}
+        for key, child in self.children.items():
+            child_like = like.get(key) if isinstance(like, dict) else None
+            if isinstance(child, SavedValue):
+                state[key] = child.read(child_like)
+            elif child not in seen:
+                seen.add(child)
+                state[key] = child.read(child_like, seen)
+        return state
