@@ -1,0 +1,159 @@
+"""The stages with several inputs."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from orbit_lite import _nest
+from orbit_lite.data import _random
+from orbit_lite.data._elements import builder
+from orbit_lite.data._plan import Plan
+from orbit_lite.data._scope import Scope
+from orbit_lite.data._stage import ENDLESS, Cursor, Stage, checked_count, fields, malformed
+
+_END = object()
+
+
+def _total(lengths: Sequence[float | None]) -> float | None:
+    if ENDLESS in lengths:
+        return ENDLESS
+    known = [length for length in lengths if length is not None]
+    return sum(known) if len(known) == len(lengths) else None
+
+
+def _one_each(marks: Any, count: int) -> list[Any]:
+    if marks is None:
+        return [None] * count
+    if not isinstance(marks, list) or len(marks) != count:
+        raise malformed(f"a list of {count}", marks)
+    return marks
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Zip(Stage):
+    # The nest, with None in place of each input.
+    structure: Any
+
+    name = "zip"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"paths": [_nest.format_path(path) for path, _ in _nest.leaves(self.structure)]}
+
+    @property
+    def gathers(self) -> bool:
+        return all(stage.gathers for stage in self.inputs)
+
+    def _length(self) -> float | None:
+        known = [stage.length for stage in self.inputs if stage.length is not None]
+        return min(known) if len(known) == len(self.inputs) or 0 in known else None
+
+    def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        return self._zipped(scope, [stage.read(scope, plan) for stage in self.inputs])
+
+    def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
+        pairs = zip(self.inputs, _one_each(mark, len(self.inputs)), strict=True)
+        cursors = [stage.open(scope, pass_index, inner_mark) for stage, inner_mark in pairs]
+        elements = self._zipped(scope, [cursor.elements for cursor in cursors])
+        return Cursor(elements, lambda: [cursor.mark() for cursor in cursors])
+
+    def _zipped(self, scope: Scope, columns: list[Iterator[Any]]) -> Iterator[Any]:
+        # A generator, for `zip` would draw from the first input again each time it is asked.
+        build = scope.work(self, builder(self.structure))
+        return (build(row) for row in zip(*columns, strict=False))
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Concatenate(Stage):
+    name = "concatenate"
+
+    def _length(self) -> float | None:
+        return _total([stage.length for stage in self.inputs])
+
+    def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        starts = np.cumsum([0, *(stage.size for stage in self.inputs[:-1])])
+        # An input gets one block at a time. One that reads ahead would otherwise search the rest
+        # of the plan, which may be endless, for a position of its own.
+        for block in plan.blocks():
+            inner, readers = scope.nested(), {}
+            owners = np.searchsorted(starts, block.positions, side="right") - 1
+            local = block.at(block.positions - starts[owners])
+            for owner in set(owners.tolist()):
+                share = Plan.of(local.select(owners == owner))
+                readers[owner] = self.inputs[owner].read(inner, share)
+            for owner in owners.tolist():
+                yield next(readers[owner])
+            inner.close()
+
+    def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
+        part, inner_mark = fields(mark, part=0, input=None)
+        last = len(self.inputs) - 1
+        inner = scope.nested()
+        upstream = self.inputs[checked_count(part, last)].open(inner, pass_index, inner_mark)
+
+        def elements() -> Iterator[Any]:
+            nonlocal part, inner, upstream
+            yield from upstream.elements
+            while part < last:
+                inner.close()
+                part, inner = part + 1, scope.nested()
+                upstream = self.inputs[part].open(inner, pass_index, None)
+                yield from upstream.elements
+
+        return Cursor(elements(), lambda: {"part": part, "input": upstream.mark()})
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Mix(Stage):
+    weights: tuple[float, ...]
+    seed: int
+
+    name = "mix"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"weights": list(self.weights), "seed": self.seed}
+
+    @functools.cached_property
+    def _key(self) -> int:
+        return self.key(self.seed)
+
+    @property
+    def _drawn_from(self) -> list[int]:
+        return [index for index, weight in enumerate(self.weights) if weight]
+
+    def _length(self) -> float | None:
+        return _total([self.inputs[index].length for index in self._drawn_from])
+
+    def _keeps_random_access(self) -> bool:
+        return False
+
+    def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
+        drawn, live, marks = fields(mark, drawn=0, live=self._drawn_from, inputs=None)
+        if live != [index for index in self._drawn_from if index in live]:
+            raise malformed(f"some of the inputs {self._drawn_from}", live)
+        pairs = zip(self.inputs, _one_each(marks, len(self.inputs)), strict=True)
+        cursors = [stage.open(scope, pass_index, inner_mark) for stage, inner_mark in pairs]
+
+        def elements() -> Iterator[Any]:
+            nonlocal drawn, live
+            draws = _random.draws(self._key, pass_index, drawn)
+            while live:
+                *bounds, total = itertools.accumulate(self.weights[index] for index in live)
+                for draw in draws:
+                    drawn += 1
+                    chosen = live[bisect.bisect(bounds, draw / 2**64 * total)]
+                    if (element := next(cursors[chosen].elements, _END)) is _END:
+                        break
+                    yield element
+                live = [index for index in live if index != chosen]
+
+        return Cursor(
+            elements(),
+            lambda: {"drawn": drawn, "live": live, "inputs": [each.mark() for each in cursors]},
+        )

@@ -1,0 +1,287 @@
+"""The public face of a pipeline. Arguments are checked here; the work is in the stages."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from orbit_lite import _arguments, _arrays, _context, _nest
+from orbit_lite.data._batching import Batch
+from orbit_lite.data._combining import Concatenate, Mix, Zip
+from orbit_lite.data._foreign import ForeignSource
+from orbit_lite.data._iterator import DatasetIterator
+from orbit_lite.data._mapping import Filter, Map, RandomMap
+from orbit_lite.data._plan import MAX_POSITION
+from orbit_lite.data._selecting import Repeat, Slice, Split
+from orbit_lite.data._shuffling import Shuffle
+from orbit_lite.data._sources import Arrays, Range, Source, Stream
+from orbit_lite.data._stage import ENDLESS, Stage
+from orbit_lite.data._threads import Prefetch
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
+
+
+class Dataset(_context.Opaque):
+    """An immutable description of a sequence of elements: nests of arrays, numbers and strings.
+
+    Start with `range`, `zip`, `mix` or a `from_` method. Each stage returns a new dataset.
+    """
+
+    __slots__ = ("__weakref__", "_stage")
+
+    def __init__(self, stage: Stage) -> None:
+        if not isinstance(stage, Stage):
+            raise InvalidTypeError(
+                "A Dataset is made by one of Dataset.range, from_arrays, from_source, "
+                "from_iterable, from_generator, zip and mix, not by calling the class."
+            )
+        if stage.length is not None and MAX_POSITION < stage.length < ENDLESS:
+            raise InvalidArgumentError(
+                f"{stage.label} would have {stage.length} elements, but the most is 2**63 - 1. "
+                "For data without an end, use repeat()."
+            )
+        self._stage = stage
+
+    @staticmethod
+    def range(start: int, stop: int | None = None, step: int = 1, /) -> "Dataset":
+        """The Python ints of `range(stop)` or `range(start, stop, step)`."""
+        if stop is None:
+            start, stop = 0, start
+        bounds = {"start": start, "stop": stop, "step": step}
+        bounds = {name: _int64(name, value, -MAX_POSITION) for name, value in bounds.items()}
+        if not bounds["step"]:
+            raise InvalidArgumentError("`step` must not be 0.")
+        return Dataset(Range((), **bounds))
+
+    @staticmethod
+    def from_arrays(nest: Any) -> "Dataset":
+        """The rows of a nest of arrays or memory maps of equal length, which are not copied."""
+        return Dataset(Arrays.of(nest))
+
+    @staticmethod
+    def from_source(sequence: Any) -> "Dataset":
+        """`sequence[i]` for each `i` below `len(sequence)`, as of a PyTorch map-style dataset."""
+        kind = type(sequence)
+        is_sequence = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+        if not is_sequence or isinstance(sequence, str | bytes | Mapping):
+            raise InvalidTypeError(
+                "`sequence` must have a length and take an integer index, but is "
+                f"{_nest.describe(sequence)}. For a dict of arrays use from_arrays, and for a "
+                "stream from_iterable."
+            )
+        if _arrays.of(sequence):
+            return Dataset.from_arrays(sequence)
+        return Dataset(Source((), sequence, len(sequence)))
+
+    @staticmethod
+    def from_iterable(iterable: Iterable[Any]) -> "Dataset":
+        """A stream: the elements of `iter(iterable)`, which is called for each pass."""
+        source = ForeignSource.of_iterable(iterable)
+        return Dataset(Stream((), source, "from_iterable", isinstance(iterable, Collection)))
+
+    @staticmethod
+    def from_generator(fn: Callable[[], Iterable[Any]]) -> "Dataset":
+        """A stream: the elements of `fn()`, which is called for each pass."""
+        return Dataset(Stream((), ForeignSource.of_function(fn), "from_generator", True))
+
+    @staticmethod
+    def zip(nest: Any) -> "Dataset":
+        """Turns a nest of datasets into a dataset of nests. It ends with the shortest."""
+        stages = _stages_in("nest", nest)
+        return Dataset(Zip(stages, _nest.map_leaves(lambda _: None, nest)))
+
+    @staticmethod
+    def mix(datasets: Iterable["Dataset"], weights: Iterable[float], *, seed: int) -> "Dataset":
+        """Draws each element from a dataset chosen by weight, among those that have not ended."""
+        _arguments.instance("datasets", datasets, Iterable)
+        _arguments.instance("weights", weights, Iterable)
+        stages = _stages_in(
+            "datasets", [datasets] if isinstance(datasets, Dataset) else [*datasets]
+        )
+        shares = [_arguments.non_negative("weights", weight) for weight in weights]
+        if len(shares) != len(stages):
+            raise InvalidArgumentError(
+                f"mix needs one weight for each of its {len(stages)} datasets, but got "
+                f"{len(shares)}."
+            )
+        if not 0 < sum(shares) < math.inf:
+            raise InvalidArgumentError(f"`weights` must be finite and not all 0, but are {shares}.")
+        return Dataset(Mix(stages, tuple(shares), _seed(seed)))
+
+    def map(self, fn: Callable[[Any], Any], num_threads: int = 0) -> "Dataset":
+        """`fn(element)` for each element. Threads keep the order."""
+        _arguments.function("fn", fn)
+        return Dataset(Map((self._stage,), fn, _int64("num_threads", num_threads, 0)))
+
+    def random_map(
+        self, fn: Callable[[Any, Any], Any], *, seed: int, num_threads: int = 0
+    ) -> "Dataset":
+        """`fn(element, rng)`, with a NumPy generator that is new for each element of each pass."""
+        _arguments.function("fn", fn)
+        threads = _int64("num_threads", num_threads, 0)
+        return Dataset(RandomMap((self._stage,), fn, threads, _seed(seed)))
+
+    def filter(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """The elements for which `fn(element)` is true. The result is a stream."""
+        _arguments.function("fn", fn)
+        return Dataset(Filter((self._stage,), fn))
+
+    def shuffle(self, buffer_size: int | None = None, *, seed: int) -> "Dataset":
+        """A new order for each pass: of everything, or drawn from a buffer of `buffer_size`."""
+        buffer_size = _arguments.optional_count("buffer_size", buffer_size)
+        if buffer_size is None:
+            self._require_all("A shuffle without a buffer", "shuffle", ", or give a buffer_size")
+        return Dataset(Shuffle((self._stage,), buffer_size, _seed(seed)))
+
+    def batch(self, size: int, drop_remainder: bool = False, pad: bool = False) -> "Dataset":
+        """Stacks `size` elements along a new first axis. The last batch of a pass may be short.
+
+        With `pad=True` it is filled up with zeros, and each element is `(batch, mask)`, where the
+        boolean mask is true for real rows.
+        """
+        if _arguments.flag("drop_remainder", drop_remainder) & _arguments.flag("pad", pad):
+            raise InvalidArgumentError(
+                "A short batch is either dropped or padded, but `drop_remainder` and `pad` are "
+                "both True. Choose one."
+            )
+        return Dataset(Batch((self._stage,), _int64("size", size, 1), drop_remainder, pad))
+
+    def repeat(self, count: int | None = None) -> "Dataset":
+        """`count` passes over the data, or passes without end."""
+        stage = Repeat((self._stage,), None if count is None else _int64("count", count, 0))
+        if stage.repeats and self._stage.length == 0:
+            raise InvalidArgumentError(
+                f"Cannot repeat an empty dataset: {self._stage.label} has no elements. Check the "
+                "source, and that a batch with drop_remainder=True is not larger than the data."
+            )
+        return Dataset(stage)
+
+    def take(self, n: int) -> "Dataset":
+        """The first `n` elements, or all if there are fewer."""
+        n = _int64("n", n, 0)
+        return Dataset(Slice((self._stage,), "take", {"n": n}, stop=n))
+
+    def skip(self, n: int) -> "Dataset":
+        """All but the first `n` elements. Over random access, those are not read."""
+        n = _int64("n", n, 0)
+        return Dataset(Slice((self._stage,), "skip", {"n": n}, start=n))
+
+    def shard(self, count: int, index: int) -> "Dataset":
+        """Every `count`-th element, starting with number `index`."""
+        count, index = _int64("count", count, 1), _int64("index", index, 0)
+        if index >= count:
+            raise InvalidArgumentError(f"`index` must be below `count`, {count}, but is {index}.")
+        arguments = {"count": count, "index": index}
+        return Dataset(Slice((self._stage,), "shard", arguments, start=index, step=count))
+
+    def split(self, fraction: float, *, seed: int) -> tuple["Dataset", "Dataset"]:
+        """Two random parts that never share an element. The first has `fraction` of them."""
+        fraction, seed = _arguments.non_negative("fraction", fraction), _seed(seed)
+        if not 0 < fraction < 1:
+            raise InvalidArgumentError(f"`fraction` must be between 0 and 1, but is {fraction}.")
+        self._require_all("split", "split")
+        earlier = list(self._stage.lineage())
+        if any(isinstance(stage, Repeat) and stage.repeats for stage in earlier):
+            raise InvalidArgumentError(
+                "After repeat(), split would put copies of an element into both parts. Call "
+                "split() first, and repeat the parts."
+            )
+        shuffled = any(isinstance(stage, Shuffle) for stage in earlier)
+        first, second = (Split((self._stage,), fraction, seed, part, shuffled) for part in (0, 1))
+        return Dataset(first), Dataset(second)
+
+    def concatenate(self, other: "Dataset") -> "Dataset":
+        """The elements of this dataset, then those of `other`."""
+        _arguments.instance("other", other, Dataset)
+        if self._is_endless:
+            raise InvalidArgumentError(
+                "Nothing can follow an endless dataset. Call concatenate() before repeat(), or "
+                "use Dataset.mix."
+            )
+        # Kept flat, so that a chain of a thousand files is no deeper than one of two.
+        sides = [s.inputs if type(s) is Concatenate else (s,) for s in (self._stage, other._stage)]
+        return Dataset(Concatenate(sides[0] + sides[1]))
+
+    def prefetch(self, n: int) -> "Dataset":
+        """Runs the stages so far on a thread, up to `n` elements ahead. 0 turns that off."""
+        n = _int64("n", n, 0)
+        return Dataset(Prefetch((self._stage,), n)) if n else self
+
+    def apply(self, fn: Callable[["Dataset"], "Dataset"]) -> "Dataset":
+        """`fn(self)`, so that a function which adds stages reads like one."""
+        _arguments.function("fn", fn)
+        result = fn(self)
+        if not isinstance(result, Dataset):
+            raise InvalidTypeError(
+                f"The function given to apply() must return a Dataset, but returned "
+                f"{_nest.describe(result)}. To change each element, use map()."
+            )
+        return result
+
+    def __iter__(self) -> DatasetIterator:
+        return DatasetIterator(self._stage)
+
+    def __len__(self) -> int:
+        # A TypeError, for `list(dataset)` asks for the length and passes over no other.
+        length = self._stage.length
+        if length is None:
+            cause = next(s for s in self._stage.lineage() if s.length is None)
+            raise InvalidTypeError(
+                f"The length of this dataset is unknown, because of {cause.label}. Count its "
+                "elements with sum(1 for _ in dataset)."
+            )
+        if length == ENDLESS:
+            raise InvalidTypeError(
+                "This dataset is endless, so it has no length. Ask before repeat() or after take()."
+            )
+        return int(length)
+
+    def __bool__(self) -> bool:
+        return True  # Python would otherwise ask for a length, which may not exist.
+
+    def __repr__(self) -> str:
+        return f"<Dataset {_chain(self._stage)}>"
+
+    @property
+    def _is_endless(self) -> bool:
+        return self._stage.length == ENDLESS
+
+    def _require_all(self, what: str, method: str, alternative: str = "") -> None:
+        if stream := self._stage.first_stream:
+            earlier = (
+                f"Call {method}() before it" if stream.inputs else "Use from_source or from_arrays"
+            )
+            raise InvalidArgumentError(
+                f"{what} needs random access, but {stream.label} makes this dataset a stream. "
+                f"{earlier}{alternative}."
+            )
+        if self._is_endless:
+            raise InvalidArgumentError(
+                f"{what} needs all the elements, but this dataset is endless. Call {method}() "
+                f"before repeat(){alternative}."
+            )
+
+
+def _int64(name: str, value: Any, minimum: int) -> int:
+    number = _arguments.integer(name, value, minimum)
+    if number > MAX_POSITION:
+        raise InvalidArgumentError(f"`{name}` must be below 2**63, but is {number}.")
+    return number
+
+
+def _seed(value: Any) -> int:
+    return _arguments.integer("seed", value, minimum=0)
+
+
+def _stages_in(name: str, nest: Any) -> tuple[Stage, ...]:
+    leaves = list(_nest.leaves(nest))
+    if not leaves:
+        raise InvalidArgumentError(f"`{name}` must hold at least one Dataset, but is empty.")
+    for path, leaf in leaves:
+        _arguments.instance(_nest.format_path((name, *path)), leaf, Dataset)
+    return tuple(leaf._stage for _, leaf in leaves)
+
+
+def _chain(stage: Stage) -> str:
+    inputs = list(map(_chain, stage.inputs))
+    if len(inputs) > 1:
+        return f"[{', '.join(inputs)}].{stage.label}"
+    return ".".join([*inputs, stage.label])

@@ -1,0 +1,79 @@
+"""Copying, measuring and assembling the nests that flow through a pipeline."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _arrays, _nest
+
+_IMMUTABLE = _nest.SCALAR_TYPES
+
+
+def copy_of(element: Any, tensors: bool = True) -> Any:
+    """Copies a nest and its arrays. Leaves of other kinds are shared."""
+    kind = type(element)
+    if kind in _IMMUTABLE:
+        return element
+    if isinstance(element, np.ndarray | np.void):
+        return _copy_objects(element) if element.dtype == object else element.copy("K")
+    if kind is tuple or kind is list:
+        return kind([x if type(x) in _IMMUTABLE else copy_of(x, tensors) for x in element])
+    if kind is dict:
+        return {key: copy_of(child, tensors) for key, child in element.items()}
+    if framework := _arrays.of(element):
+        return framework.snapshot(element) if tensors else element
+    branch = _nest.split(element)
+    if branch is None:
+        return element
+    return branch.rebuild([copy_of(child, tensors) for child in branch.children])
+
+
+def _copy_objects(array: Any) -> Any:
+    return object_array([copy_of(item) for item in array.flat]).reshape(array.shape)
+
+
+def object_array(items: Sequence[Any]) -> _arrays.Array:
+    return np.fromiter(items, object, len(items))
+
+
+def is_plain_list(value: Any) -> bool:
+    """Whether this is a list of Python numbers or strings, which stands for an array."""
+    return type(value) is list and all(
+        (type(item) in _IMMUTABLE and item is not None) or is_plain_list(item) for item in value
+    )
+
+
+def size_in_bytes(element: Any) -> int:
+    """The bytes of the values. A Python number counts as in NumPy, and a string as in UTF-8."""
+    if isinstance(element, np.ndarray) and element.dtype == object:
+        return sum(map(size_in_bytes, element.flat))
+    if isinstance(element, str):
+        return len(element.encode(errors="surrogatepass"))
+    if isinstance(element, bytes | bytearray):
+        return len(element)
+    if _arrays.of(element):
+        return int((element if hasattr(element, "nbytes") else np.asarray(element)).nbytes)
+    branch = _nest.split(element)
+    return 0 if branch is None else sum(map(size_in_bytes, branch.children))
+
+
+def row_count(batch: Any) -> int:
+    _, leaf = next(_nest.leaves(batch))
+    return len(leaf)
+
+
+def builder(structure: Any) -> Callable[[Sequence[Any]], Any]:
+    """Returns a function that puts new leaves, given in order, into a nest of this structure."""
+    branch = _nest.split(structure)
+    if branch is None:
+        return operator.itemgetter(0)
+    if all(_nest.split(child) is None for child in branch.children):
+        return branch.rebuild
+    parts, start = [], 0
+    for child in branch.children:
+        stop = start + sum(1 for _ in _nest.leaves(child))
+        parts.append((builder(child), slice(start, stop)))
+        start = stop
+    return lambda leaves: branch.rebuild([build(leaves[span]) for build, span in parts])

@@ -1,0 +1,76 @@
+"""What makes two pipelines the same as far as a saved position goes."""
+
+import json
+from typing import Any
+
+import attrs
+
+from orbit_lite.data._sources import Range
+from orbit_lite.data._stage import Stage, call_text, malformed
+
+_BOUNDS = {"start", "stop", "step"}
+
+
+def describe(stage: Stage) -> str:
+    """The stages and their settings, as JSON. Functions and thread counts are no part of it."""
+    return json.dumps(_tree(stage), separators=(",", ":"))
+
+
+def _tree(stage: Stage) -> list[Any]:
+    if stage.transparent:
+        return _tree(stage.upstream)
+    return [stage.name, stage.settings, list(map(_tree, stage.inputs))]
+
+
+def parse(description: str) -> list[Any]:
+    try:
+        tree: list[Any] = json.loads(description)
+        _as_code(tree)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise malformed("the description of a pipeline", description) from error
+    return tree
+
+
+def _as_code(tree: list[Any]) -> str:
+    name, settings, inputs = tree
+    call = call_text(name, settings)
+    if len(inputs) > 1:
+        return f"[{', '.join(map(_as_code, inputs))}].{call}"
+    return f"{_as_code(inputs[0])}.{call}" if inputs else call
+
+
+def difference(saved: list[Any], stage: Stage) -> str | None:
+    """Says how a saved pipeline differs from this one, if it does."""
+    ours = _tree(stage)
+    if saved == ours:
+        return None
+    if _outline(saved) != _outline(ours):
+        return f"it was saved from {_as_code(saved)}, but this one is {_as_code(ours)}"
+    return " and ".join(_changed_settings(saved, ours))
+
+
+def _outline(tree: list[Any]) -> list[Any]:
+    name, settings, inputs = tree
+    return [name, sorted(settings), list(map(_outline, inputs))]
+
+
+def _changed_settings(saved: list[Any], ours: list[Any]) -> list[str]:
+    (name, before, saved_inputs), (_, now, our_inputs) = saved, ours
+    pairs = zip(saved_inputs, our_inputs, strict=True)
+    changes = [change for pair in pairs for change in _changed_settings(*pair)]
+    if keys := [key for key in now if before[key] != now[key]]:
+        was, present = (", ".join(f"{key}={side[key]}" for key in keys) for side in (before, now))
+        changes.append(f"its {name}() was saved with {was}, but now has {present}")
+    return changes
+
+
+def with_saved_ranges(stage: Stage, saved: list[Any]) -> Stage:
+    """This pipeline with the bounds of the saved one's ranges, wherever the two line up."""
+    if stage.transparent:
+        return attrs.evolve(stage, inputs=(with_saved_ranges(stage.upstream, saved),))
+    name, settings, inputs = saved
+    if name != stage.name or len(inputs) != len(stage.inputs):
+        return stage
+    if isinstance(stage, Range) and settings.keys() == _BOUNDS:
+        return Range((), **settings)
+    return attrs.evolve(stage, inputs=tuple(map(with_saved_ranges, stage.inputs, inputs)))

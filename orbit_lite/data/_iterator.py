@@ -1,0 +1,214 @@
+"""The iterator over a dataset, and its state.
+
+A position is an anchor and an offset: a mark of the stream stages (None for the top), and the
+number of elements consumed since. Over random access the offset is all, and is reached by a seek.
+Over a stream it is 0, except where no mark can be had or stored; then it is reached by replay.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
+
+from orbit_lite import _arguments, _nest, _state
+from orbit_lite._context import logger
+from orbit_lite._histogram import Histogram
+from orbit_lite._state._generators import global_slots
+from orbit_lite.data import _identity
+from orbit_lite.data._bottleneck import name_slowest
+from orbit_lite.data._elements import copy_of
+from orbit_lite.data._observer import Observer, Samples
+from orbit_lite.data._packing import UnstorableError
+from orbit_lite.data._plan import in_order
+from orbit_lite.data._scope import Scope, closed_error
+from orbit_lite.data._stage import Cursor, Deferred, Stage, checked_count, fields, malformed
+from orbit_lite.errors import FailedPreconditionError, StateMismatchError
+
+_NOTHING: Iterator[Any] = iter(())
+
+
+class DatasetIterator:
+    """Yields the elements of a `Dataset`. Make one with `iter(dataset)`.
+
+    A `next` that raises consumes nothing: the following one tries the same element again.
+    """
+
+    def __init__(self, stage: Stage, observer: Observer | None = None) -> None:
+        self._own_stage = stage
+        self._observer = observer or Observer()
+        self._scope = Scope(self._observer)
+        self._has_subscriber = False
+        self._has_explained_replay = False
+        self._move_to(stage, None, 0)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            for element in self._elements:
+                self._consumed += 1
+                return element
+            started = self._start_or_end()
+        except BaseException:
+            # The stages are left halfway through an element, so they are opened anew.
+            if self._phase == "reading":
+                self._move_to(self._stage, self._anchor, self._offset + self._consumed)
+            raise
+        if not started:
+            raise StopIteration
+        return next(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last element consumed, whatever has been fetched ahead."""
+        anchor, offset = self._anchor, self._offset + self._consumed
+        if self._is_marked:
+            try:
+                anchor, offset = _resolved(self._cursor.mark()), 0
+            except UnstorableError as error:
+                self._explain_replay(error)
+        pipeline = _identity.describe(self._stage)
+        return {"pipeline": pipeline, "anchor": copy_of(anchor), "offset": offset}
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], on_change: Literal["error", "saved", "restart"] = "error"
+    ) -> None:
+        """Goes on from a saved position. Nothing is read before the next element is asked for.
+
+        State from another pipeline is an error. With `on_change="saved"`, ranges take the bounds
+        that they were saved with, until `reset()`. With "restart", this one starts from the top.
+        """
+        _arguments.choice("on_change", on_change, ("error", "saved", "restart"))
+        try:
+            if state is None:
+                raise malformed("a dict", state)
+            pipeline, anchor, offset = fields(state, pipeline="", anchor=None, offset=0)
+            stage = self._stage_for(_identity.parse(pipeline), on_change == "saved")
+            self._move_to(stage, copy_of(anchor), offset)
+        except StateMismatchError:
+            if on_change != "restart":
+                raise
+            self.reset()
+
+    def reset(self) -> None:
+        """Starts from the top, with the same order as a new iterator has."""
+        self._move_to(self._own_stage, None, 0)
+
+    def close(self) -> None:
+        """Stops the threads and closes the streams. The position can still be saved."""
+        self._stop("closed")
+
+    def __del__(self) -> None:
+        self._scope.close()
+
+    def _stage_for(self, saved: list[Any], adopt_ranges: bool) -> Stage:
+        adapted = _identity.with_saved_ranges(self._own_stage, saved)
+        only_ranges_differ = _identity.difference(saved, adapted) is None
+        # A position that this iterator gave out fits it, also while it follows saved bounds.
+        for stage in (self._own_stage, adapted if adopt_ranges else self._stage):
+            if _identity.difference(saved, stage) is None:
+                return stage
+        difference = _identity.difference(saved, adapted if adopt_ranges else self._own_stage)
+        keep_bounds = ', on_change="saved" to keep the saved bounds,' if only_ranges_differ else ""
+        raise StateMismatchError(
+            f"The saved position is that of another dataset: {difference}. Build the same dataset "
+            f'again{keep_bounds} or start this one from the top with on_change="restart" (under '
+            'a controller, restore="partial").'
+        )
+
+    def _move_to(self, stage: Stage, anchor: Any, offset: int) -> None:
+        """Opens the stages at a position. If that is refused, nothing has changed."""
+        scope = Scope(self._observer)
+        checked_count(offset, stage.length)
+        if not stage.has_random_access:
+            cursor = stage.open(scope, 0, anchor)
+        elif anchor is None:
+            cursor = Cursor(stage.read(scope, in_order(offset, stage.size, 0)), lambda: None)
+        else:
+            raise malformed("no anchor", anchor)
+        previous, self._scope = self._scope, scope
+        self._stage, self._cursor, self._anchor, self._offset = stage, cursor, anchor, offset
+        self._consumed = 0
+        self._elements = _NOTHING
+        self._phase = "ready"
+        previous.close()
+
+    @property
+    def _is_marked(self) -> bool:
+        """Whether the cursor's mark is the position. It is not before a replay."""
+        return not self._stage.has_random_access and bool(self._consumed or not self._offset)
+
+    def _start_or_end(self) -> bool:
+        """All that is too rare for `__next__`. Returns whether reading has just started."""
+        if self._phase == "closed":
+            raise closed_error()
+        if self._phase != "ready":
+            self._stop("ended")
+            return False
+        self._phase = "reading"
+        if not self._stage.has_random_access:
+            if self._anchor is None:  # A stream's top includes the state of its generators.
+                self._anchor = _resolved(self._cursor.mark())
+            if self._offset:
+                self._replay()
+        self._elements = self._cursor.elements
+        return True
+
+    def _stop(self, phase: str) -> None:
+        mark = self._cursor.mark() if self._is_marked else None
+        self._cursor, self._elements = Cursor(_NOTHING, lambda: mark), _NOTHING
+        self._phase = phase
+        self._scope.close()
+
+    def _replay(self) -> None:
+        logger.warning(
+            "Resuming the dataset by replay: reading and skipping %d elements.", self._offset
+        )
+        put_back = _state.hold_all(global_slots().values())
+        try:
+            skipped = sum(1 for _ in itertools.islice(self._cursor.elements, self._offset))
+        finally:
+            put_back()
+        if skipped < self._offset:
+            raise StateMismatchError(
+                f"The position is {self._offset} elements further into the dataset, but only "
+                f"{skipped} are left. Bring back the same data, or start from the top with reset()."
+            )
+
+    def _explain_replay(self, error: UnstorableError) -> None:
+        if not self._has_explained_replay:
+            self._has_explained_replay = True
+            logger.warning(
+                "A shuffle buffer holds %s, which a checkpoint cannot, so the dataset will resume "
+                "by replay. To resume at once, shuffle arrays, numbers and strings.",
+                error,
+            )
+
+    def _subscribe(self, samples: Samples) -> None:
+        if self._has_subscriber and self._observer.samples is not samples:
+            raise FailedPreconditionError(
+                "This iterator already reports to another StatsAggregator, and can report to only "
+                "one. Read that one, or subscribe to a new iterator."
+            )
+        self._has_subscriber, self._observer.samples = True, samples
+
+    def _collect_statistics(self) -> None:
+        """Keeps the tagged samples for `_take_statistics`, unless or until a user subscribes."""
+        if self._observer.samples is None:
+            self._observer.samples = Samples()
+
+    def _take_statistics(self) -> dict[str, Histogram]:
+        samples = self._observer.samples
+        return {} if samples is None or self._has_subscriber else samples.read(clear=True)
+
+    def _time_stages(self) -> None:
+        """Times each stage's own work, from now until `_slowest_stage` is called."""
+        self._observer.start_timing()
+
+    def _slowest_stage(self) -> str | None:
+        """A phrase with the slowest stage and what to try, or None if nothing was timed."""
+        self._observer.timing = False
+        return name_slowest(self._stage, self._observer)
+
+
+def _resolved(mark: Any) -> Any:
+    return _nest.map_leaves(lambda x: x.resolve() if isinstance(x, Deferred) else x, mark)

@@ -1,0 +1,206 @@
+"""The stages that a pipeline starts with."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from orbit_lite import _arrays, _nest
+from orbit_lite._arrays import Array
+from orbit_lite.data._elements import builder, copy_of, is_plain_list
+from orbit_lite.data._foreign import ForeignSource
+from orbit_lite.data._plan import Block, Plan
+from orbit_lite.data._scope import Scope
+from orbit_lite.data._stacking import stack
+from orbit_lite.data._stage import ENDLESS, Cursor, Stage
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
+
+_END = object()
+
+
+def _requests(plan: Plan) -> Iterator[Any]:
+    """Yields each position as an int, or for a grouped plan each batch's as an array."""
+    for block in plan.blocks():
+        if block.sizes is None:
+            yield from block.positions.tolist()
+        else:
+            positions, start = block.positions, 0
+            for stop in itertools.accumulate(block.sizes.tolist()):
+                yield positions[start:stop]
+                start = stop
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Range(Stage):
+    start: int
+    stop: int
+    step: int
+
+    name = "range"
+    gathers = True
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"start": self.start, "stop": self.stop, "step": self.step}
+
+    def _length(self) -> int:
+        return max(0, -((self.start - self.stop) // self.step))
+
+    def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        values = plan.through(scope.work(self, self._values))
+        # A batch that is kept must not keep its whole block alive.
+        return map(np.array, _requests(values)) if plan.grouped else _requests(values)
+
+    def _values(self, block: Block) -> Block:
+        return block.at(self.start + self.step * block.positions)
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Arrays(Stage):
+    nest: Any
+
+    name = "from_arrays"
+    gathers = True
+    advice = (
+        "call batch() before map() and filter(), so that a batch is one gather, and keep a memory "
+        "map on a fast disk"
+    )
+
+    @classmethod
+    def of(cls, nest: Any) -> "Arrays":
+        nest = _as_arrays(nest, ())
+        lengths = {_leaf_name(path): len(leaf) for path, leaf in _nest.leaves(nest)}
+        if not lengths:
+            raise InvalidArgumentError(
+                f"from_arrays needs at least one array, but got {_nest.describe(nest)}."
+            )
+        (first, expected), *others = lengths.items()
+        for name, length in others:
+            if length != expected:
+                raise InvalidArgumentError(
+                    f"from_arrays needs arrays of equal length, but {first} has {expected} rows "
+                    f"and {name} has {length}. The first axis of each must count the elements."
+                )
+        return cls((), nest)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        rows = []
+        for path, leaf in _nest.leaves(self.nest):
+            framework = _arrays.of(leaf) or _arrays.NUMPY
+            row = f"{framework.dtype_name(leaf)}{list(framework.shape(leaf)[1:])}"
+            rows.append(f"{_nest.format_path(path)}: {row}" if path else row)
+        return {"length": self.length, "rows": f"<{', '.join(sorted(rows))}>"}
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}(length={self.length})"
+
+    def _length(self) -> int:
+        _, leaf = next(_nest.leaves(self.nest))
+        return len(leaf)
+
+    def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        make_getter = _rows_getter if plan.grouped else _row_getter
+        getters = [make_getter(leaf) for _, leaf in _nest.leaves(self.nest)]
+        build = builder(self.nest)
+        fetch = scope.work(self, lambda index: build([get(index) for get in getters]))
+        return map(fetch, _requests(plan))
+
+
+def _leaf_name(path: _nest.Path) -> str:
+    return f"'{_nest.format_path(path)}'" if path else "the argument"
+
+
+def _as_arrays(nest: Any, path: _nest.Path) -> Any:
+    if is_plain_list(nest):
+        return stack(nest, path) if nest else np.zeros(0)
+    if branch := _nest.split(nest):
+        pairs = zip(branch.keys, branch.children, strict=True)
+        return branch.rebuild([_as_arrays(child, (*path, key)) for key, child in pairs])
+    framework = _arrays.of(nest)
+    if framework is None or not framework.shape(nest):
+        raise InvalidTypeError(
+            f"from_arrays needs arrays with at least one axis, but {_leaf_name(path)} is "
+            f"{_nest.describe(nest)}. Convert it with np.asarray, or use Dataset.from_source for "
+            "anything that has a length and an index."
+        )
+    return np.asarray(nest) if isinstance(nest, np.memmap) else nest
+
+
+def _rows_getter(array: Any) -> Callable[[Array], Any]:
+    if isinstance(array, np.ndarray):
+        if array.dtype == object:
+            return lambda indices: copy_of(array[indices])
+        # `take` is the faster, but it first copies the whole of an array in any other layout.
+        if array.flags.c_contiguous and array.flags.aligned:
+            return functools.partial(array.take, axis=0)
+    return functools.partial(operator.getitem, array)
+
+
+def _row_getter(array: Any) -> Callable[[int], Any]:
+    if isinstance(array, np.ndarray) and array.ndim == 1 and array.dtype.kind not in "OV":
+        return array.__getitem__
+    return lambda index: copy_of(array[index])
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Source(Stage):
+    sequence: Any
+    count: int
+
+    name = "from_source"
+    advice = (
+        "read it on threads, with Dataset.range(len(source)).map(source.__getitem__, "
+        "num_threads=4), or load it into arrays once"
+    )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"length": self.count}
+
+    def _length(self) -> int:
+        return self.count
+
+    def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        sequence = self.sequence
+        return map(scope.work(self, lambda index: copy_of(sequence[index])), _requests(plan))
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Stream(Stage):
+    source: ForeignSource
+    method: str
+    # A loader's tensors are new ones, and may be pinned. Those in a list are the user's own.
+    copies_tensors: bool
+
+    advice = "move its heavy work into a map() with num_threads"
+
+    @property
+    def name(self) -> str:
+        return self.method
+
+    def _length(self) -> float | None:
+        return ENDLESS if self.source.is_endless else None
+
+    def _keeps_random_access(self) -> bool:
+        return False
+
+    def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
+        reader = self.source.reader(pass_index)
+        reader.in_background = scope.ahead
+        if mark is not None:
+            reader.load_state_dict(mark)
+        scope.on_close(reader.close)
+        elements, tensors = reader.elements, self.copies_tensors
+        fetch = scope.work(self, lambda: copy_of(next(elements, _END), tensors))
+
+        def until_end() -> Iterator[Any]:
+            while (element := fetch()) is not _END:
+                yield element
+
+        return Cursor(until_end(), reader.state_dict)

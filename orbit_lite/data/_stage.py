@@ -1,0 +1,197 @@
+"""The two ways in which a stage is read.
+
+A stage with random access is `read` by a plan, and has no state beyond a position. Any stage can
+be `open`ed as a stream, which gives a cursor: the elements, and a way to mark the present place.
+"""
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import attrs
+
+from orbit_lite import _nest
+from orbit_lite.data._plan import Plan, in_order
+from orbit_lite.data._random import make_key
+from orbit_lite.data._scope import Scope
+from orbit_lite.errors import StateMismatchError
+
+ENDLESS = math.inf
+
+
+class Cursor(NamedTuple):
+    elements: Iterator[Any]
+    # The place after the last element that was yielded: a nest that stays true as reading goes on.
+    # It is taken for each element that is read ahead, so costly parts are `Deferred`.
+    mark: Callable[[], Any]
+
+
+class Deferred(abc.ABC):
+    """A part of a mark that is worked out only if the mark is saved."""
+
+    @abc.abstractmethod
+    def resolve(self) -> Any: ...
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Stage:
+    """An immutable node of a pipeline. The defaults suit one that yields an element for each."""
+
+    inputs: tuple["Stage", ...]
+
+    # Whether it leaves the elements and the state as they are, and so may come and go.
+    transparent: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        """The method that adds it."""
+        raise NotImplementedError
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that a saved position depends on, as JSON values."""
+        return {}
+
+    @property
+    def label(self) -> str:
+        return call_text(self.name, self.settings)
+
+    @property
+    def advice(self) -> str:
+        """What to try if it is the slowest stage."""
+        return "call batch() earlier, so that it handles fewer elements"
+
+    @property
+    def upstream(self) -> "Stage":
+        return self.inputs[0]
+
+    @property
+    def threads(self) -> int:
+        """How many threads share its work."""
+        return 1
+
+    @functools.cached_property
+    def length(self) -> float | None:
+        """An int, `ENDLESS`, or None if it is unknown. Random access implies that it is known."""
+        return self._length()
+
+    @functools.cached_property
+    def first_stream(self) -> "Stage | None":
+        """The stage at which random access is lost, if it is."""
+        streams = (stage.first_stream for stage in self.inputs)
+        return next(filter(None, streams), None if self._keeps_random_access() else self)
+
+    @property
+    def has_random_access(self) -> bool:
+        return self.first_stream is None
+
+    @property
+    def gathers(self) -> bool:
+        """Whether it can be read by a grouped plan."""
+        return False
+
+    def lineage(self) -> Iterator["Stage"]:
+        """Yields all the stages, sources first and this one last."""
+        for stage in self.inputs:
+            yield from stage.lineage()
+        yield self
+
+    def key(self, *seeds: int) -> int:
+        """A random key. It differs from those of its kind upstream, even for the same seed."""
+        earlier = sum(type(stage) is type(self) for stage in self.lineage()) - 1
+        return make_key(self.name, earlier, *seeds)
+
+    def read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        """Yields the elements that a plan asks for. Nothing happens before the first `next`."""
+        return self._counted(scope, self._read(scope, plan), plan.grouped)
+
+    def open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
+        """Checks a mark and goes on from it, or from the top if it is None. It reads nothing."""
+        if self.has_random_access:
+            start = 0 if mark is None else checked_count(mark, self.length)
+            return counting(self.read(scope, in_order(start, self.size, pass_index)), start)
+        cursor = self._open(scope, pass_index, mark)
+        return Cursor(self._counted(scope, cursor.elements, False), cursor.mark)
+
+    @property
+    def size(self) -> Any:
+        """The length of a stage with random access."""
+        assert self.length is not None
+        return self.length
+
+    def _length(self) -> float | None:
+        return self.upstream.length
+
+    def _keeps_random_access(self) -> bool:
+        return True
+
+    def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
+        raise NotImplementedError
+
+    def _counted(self, scope: Scope, elements: Iterator[Any], grouped: bool) -> Iterator[Any]:
+        if scope.observer.counting:
+            return scope.observer.meter(self).counting(elements, grouped)
+        return elements
+
+
+def call_text(name: str, settings: Mapping[str, Any]) -> str:
+    shown = [
+        f"{key}={value}"
+        for key, value in settings.items()
+        if value is not None and value is not False
+    ]
+    return f"{name}({', '.join(shown)})"
+
+
+def counting(elements: Iterator[Any], count: int) -> Cursor:
+    """A cursor whose mark is `count` plus the number of elements that it has yielded."""
+
+    def counted() -> Iterator[Any]:
+        nonlocal count
+        for element in elements:
+            count += 1
+            yield element
+
+    return Cursor(counted(), lambda: count)
+
+
+def open_counted(stage: Stage, scope: Scope, pass_index: int, mark: Any) -> tuple[Cursor, int]:
+    """Opens a stage for one that must know how far it has read. Returns that number too."""
+    start, inner_mark = fields(mark, count=0, input=None)
+    inner = stage.open(scope, pass_index, inner_mark)
+    elements, count = counting(inner.elements, start)
+    return Cursor(elements, lambda: {"count": count(), "input": inner.mark()}), start
+
+
+def fields(mark: Any, **at_top: Any) -> list[Any]:
+    """Takes a mark apart. Each field has the type of its value at the top, unless that is None."""
+    if mark is None:
+        return list(at_top.values())
+    if not isinstance(mark, Mapping) or mark.keys() != at_top.keys():
+        raise malformed(f"a dict with the keys {list(at_top)}", mark)
+    for key, default in at_top.items():
+        if type(default) is int:
+            checked_count(mark[key], None)
+        elif default is not None and type(mark[key]) is not type(default):
+            raise malformed(f"{_nest.describe(default)} as its '{key}'", mark[key])
+    return [mark[key] for key in at_top]
+
+
+def checked_count(value: Any, limit: float | None) -> int:
+    limit = ENDLESS if limit is None else limit
+    if type(value) is not int or not 0 <= value <= limit:
+        raise malformed(f"a count from 0 to {limit}", value)
+    return value
+
+
+def malformed(expected: str, found: Any) -> StateMismatchError:
+    shown = found if type(found) is int else _nest.describe(found)
+    return StateMismatchError(
+        f"This is not the state of an iterator over this dataset: expected {expected}, but found "
+        f"{shown}. Pass what state_dict() returned, unchanged."
+    )

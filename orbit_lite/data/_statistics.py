@@ -1,0 +1,107 @@
+"""Stages that record a sample for each element, and the aggregator that gathers them."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from orbit_lite import _arguments
+from orbit_lite._histogram import Histogram
+from orbit_lite.data._dataset import Dataset
+from orbit_lite.data._elements import row_count, size_in_bytes
+from orbit_lite.data._iterator import DatasetIterator
+from orbit_lite.data._observer import Observer, Samples
+from orbit_lite.data._plan import Plan
+from orbit_lite.data._scope import Scope
+from orbit_lite.data._stage import Cursor, Stage
+from orbit_lite.errors import InvalidArgumentError
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class _Sampling(Stage):
+    method: str
+    tag: str
+    # A sample, from an element and the nanoseconds that it took to get.
+    measure: Callable[[Any, int], float]
+
+    transparent = True
+
+    @property
+    def name(self) -> str:
+        return self.method
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}({self.tag!r})"
+
+    @property
+    def gathers(self) -> bool:
+        return self.upstream.gathers
+
+    def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        return self._sampled(scope.observer, self.upstream.read(scope, plan), plan.grouped)
+
+    def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
+        upstream = self.upstream.open(scope, pass_index, mark)
+        return Cursor(self._sampled(scope.observer, upstream.elements, False), upstream.mark)
+
+    def _sampled(self, observer: Observer, elements: Iterator[Any], grouped: bool) -> Iterator[Any]:
+        now = time.perf_counter_ns
+        start = now()
+        for element in elements:
+            if (samples := observer.samples) is not None:
+                value = self.measure(element, now() - start)
+                # Rows that came in one gather share its cost evenly.
+                rows = row_count(element) if grouped else 1
+                samples.add(self.tag, value / rows, rows)
+            yield element
+            start = now()
+
+
+def _sampler(
+    method: str, tag: str, measure: Callable[[Any, int], float]
+) -> Callable[[Dataset], Dataset]:
+    _arguments.instance("tag", tag, str)
+    if not tag:
+        raise InvalidArgumentError("`tag` must name the statistic, but is empty.")
+
+    def add_stage(dataset: Dataset) -> Dataset:
+        _arguments.instance("dataset", dataset, Dataset)
+        return Dataset(_Sampling((dataset._stage,), method, tag, measure))
+
+    return add_stage
+
+
+def _microseconds(element: Any, nanoseconds: int) -> float:
+    return nanoseconds / 1000
+
+
+def _bytes(element: Any, nanoseconds: int) -> float:
+    return size_in_bytes(element)
+
+
+def latency_stats(tag: str) -> Callable[[Dataset], Dataset]:
+    """For `Dataset.apply`: records the microseconds spent getting each element from upstream."""
+    return _sampler("latency_stats", tag, _microseconds)
+
+
+def bytes_produced_stats(tag: str) -> Callable[[Dataset], Dataset]:
+    """For `Dataset.apply`: records the bytes of each element."""
+    return _sampler("bytes_produced_stats", tag, _bytes)
+
+
+class StatsAggregator:
+    """Gathers the tagged samples of any number of iterators. It is safe across threads."""
+
+    def __init__(self) -> None:
+        self._samples = Samples()
+
+    def subscribe(self, iterator: DatasetIterator) -> None:
+        """Takes an iterator's samples from now on. An iterator reports to one aggregator."""
+        _arguments.instance("iterator", iterator, DatasetIterator)
+        iterator._subscribe(self._samples)
+
+    def get_summary(self) -> dict[str, Histogram]:
+        """All samples so far, by tag."""
+        return self._samples.read()

@@ -1,0 +1,210 @@
+"""Work that runs ahead of the consumer, on threads, with its results and errors kept in order."""
+
+import atexit
+import collections
+import contextvars
+import functools
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from orbit_lite._context import logger
+from orbit_lite.data._plan import Plan
+from orbit_lite.data._scope import Scope, closed_error
+from orbit_lite.data._stage import Cursor, Stage
+
+# How long closing waits for user code that is still running. The threads are daemons.
+PATIENCE_SECONDS = 2.0
+_END = object()
+_scopes_with_threads: weakref.WeakSet[Scope] = weakref.WeakSet()
+
+
+@functools.cache
+def _close_at_exit() -> None:
+    # A daemon thread that is inside a native library when Python shuts down can crash it.
+    @atexit.register
+    def close_all() -> None:
+        for scope in list(_scopes_with_threads):
+            scope.close()
+
+
+class _Task:
+    __slots__ = ("_arguments", "_contexts", "_done", "_error", "_fn", "_value")
+
+    def __init__(
+        self, fn: Callable[..., Any], arguments: tuple[Any, ...], contexts: list[Any]
+    ) -> None:
+        self._fn, self._arguments, self._contexts = fn, arguments, contexts
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._done = threading.Lock()
+        self._done.acquire()
+
+    def run(self, worker_index: int) -> None:
+        try:
+            self._value = self._contexts[worker_index].run(self._fn, *self._arguments)
+        except BaseException as error:
+            self._error = error
+        del self._fn, self._arguments, self._contexts
+        self._done.release()
+
+    def result(self) -> Any:
+        self._done.acquire()
+        if self._error is None:
+            return self._value
+        try:
+            raise self._error
+        finally:
+            self._error = None  # The traceback holds this frame, and so would hold itself.
+
+
+class _Worker(threading.Thread):
+    """While idle it holds nothing of the user's, so an iterator in a cycle can be collected."""
+
+    def __init__(self, name: str, index: int, tasks: "queue.SimpleQueue[_Task | None]") -> None:
+        super().__init__(name=f"orbit_lite {name} {index}", daemon=True)
+        self._index, self._tasks = index, tasks
+
+    def run(self) -> None:
+        while task := self._tasks.get():
+            task.run(self._index)
+            del task
+
+
+class _Pool:
+    """Threads that end with a scope. Those of concurrent.futures could keep Python from exiting."""
+
+    def __init__(
+        self, scope: Scope, name: str, count: int, last: Callable[[], None] = lambda: None
+    ) -> None:
+        self._scope, self._last = scope, last
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._contexts = [contextvars.copy_context() for _ in range(count)]
+        self._workers: list[_Worker] = []
+        scope.on_close(self._stop)
+        _scopes_with_threads.add(scope)
+        _close_at_exit()
+        for index in range(count):
+            worker = _Worker(name, index, self._tasks)
+            worker.start()
+            self._workers.append(worker)
+
+    def submit(self, fn: Callable[..., Any], *arguments: Any) -> _Task:
+        task = _Task(fn, arguments, self._contexts)
+        self._tasks.put(task)
+        if self._scope.closed:  # Checked afterwards: the workers may have left before the put.
+            raise closed_error()
+        return task
+
+    def _stop(self) -> None:
+        self._tasks.put(_Task(self._last, (), self._contexts))
+        for _ in self._workers:
+            self._tasks.put(None)
+        current = threading.current_thread()
+        if current in self._workers:  # The garbage collector runs in any thread.
+            return
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        for worker in self._workers:
+            worker.join(max(0.0, deadline - time.monotonic()))
+            if worker.is_alive():
+                logger.warning(
+                    "The thread '%s' is still busy in the dataset's code after its iterator was "
+                    "closed. It ends when that call returns.",
+                    worker.name,
+                )
+
+
+def map_ahead(
+    scope: Scope, name: str, fn: Callable[[Any], Any], elements: Iterator[Any], count: int
+) -> Iterator[Any]:
+    """`map` on `count` threads. The elements are read in the caller's thread."""
+    pool = _Pool(scope, name, count)
+    tasks: collections.deque[_Task] = collections.deque()
+    failure: Exception | None = None
+    while True:
+        try:
+            element = next(elements, _END)
+        except Exception as error:  # The elements before it come first.
+            element, failure = _END, error
+        if element is _END:
+            break
+        tasks.append(pool.submit(fn, element))
+        if len(tasks) > 2 * count:
+            yield tasks.popleft().result()
+    while tasks:
+        yield tasks.popleft().result()
+    if failure is not None:
+        raise failure
+
+
+def trailing(upstream: Cursor, run_ahead: Callable[[Iterator[Any]], Iterator[Any]]) -> Cursor:
+    """A cursor that reads ahead, but whose mark is that of the last element that it yielded."""
+    marks: collections.deque[Any] = collections.deque()
+    latest = _END
+
+    def marked() -> Iterator[Any]:
+        for element in upstream.elements:
+            marks.append(upstream.mark())
+            yield element
+
+    def elements() -> Iterator[Any]:
+        nonlocal latest
+        for element in run_ahead(marked()):
+            latest = marks.popleft()
+            yield element
+        latest = _END
+
+    # Before the first element and after the last, nothing is ahead.
+    return Cursor(elements(), lambda: upstream.mark() if latest is _END else latest)
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Prefetch(Stage):
+    depth: int
+
+    name = "prefetch"
+    transparent = True
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"n": self.depth}
+
+    @property
+    def gathers(self) -> bool:
+        return self.upstream.gathers
+
+    def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        inner = scope.nested(ahead=True, owned=False)
+        return self._ahead(scope, inner, self.upstream.read(inner, plan))
+
+    def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
+        inner = scope.nested(ahead=True, owned=False)
+        upstream = self.upstream.open(inner, pass_index, mark)
+        return trailing(upstream, functools.partial(self._ahead, scope, inner))
+
+    def _ahead(self, scope: Scope, inner: Scope, elements: Iterator[Any]) -> Iterator[Any]:
+        # The thread that reads a stream also closes it, and never while it is being read.
+        pool = _Pool(scope, self.name, 1, last=inner.close)
+
+        def while_open() -> Iterator[Any]:
+            while not inner.closed:
+                if (element := next(elements, _END)) is _END:
+                    return
+                yield element
+            raise closed_error()
+
+        source = while_open()  # An error ends it, so nothing is read past one.
+        tasks = collections.deque(pool.submit(next, source, _END) for _ in range(self.depth))
+        while True:
+            tasks.append(pool.submit(next, source, _END))
+            element = tasks.popleft().result()
+            if inner.closed:
+                raise closed_error()
+            if element is _END:
+                return
+            yield element
