@@ -45,7 +45,7 @@ class Batch(Stage):
                     yield expand(block.select(slice(start, start + batches_a_block)))
 
         gathers = self.upstream.gathers
-        upstream = self.upstream.read(scope, Plan(blocks, grouped=gathers))
+        upstream = self.upstream.read(scope, Plan(blocks, grouped=gathers, borrowed=True))
         sizes = (size for block in plan.blocks() for size in self._sizes(block).tolist())
         if gathers:
             return map(scope.work(self, self._padded), upstream, sizes) if self.pad else upstream

@@ -8,6 +8,7 @@ import numpy as np
 
 from orbit_lite import _arrays, _nest
 
+NUMBERS = frozenset({bool, int, float, complex})
 _IMMUTABLE = _nest.SCALAR_TYPES
 
 
@@ -39,10 +40,11 @@ def object_array(items: Sequence[Any]) -> _arrays.Array:
 
 
 def is_plain_list(value: Any) -> bool:
-    """Whether this is a list of Python numbers or strings, which stands for an array."""
-    return type(value) is list and all(
-        (type(item) in _IMMUTABLE and item is not None) or is_plain_list(item) for item in value
-    )
+    """Whether this is a list of Python numbers, or of strings, which stands for an array."""
+    if type(value) is not list:
+        return False
+    kinds = set(map(type, value))
+    return kinds <= NUMBERS or kinds in ({str}, {bytes}) or all(map(is_plain_list, value))
 
 
 def size_in_bytes(element: Any) -> int:

@@ -60,14 +60,17 @@ class DatasetIterator:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last element consumed, whatever has been fetched ahead."""
-        anchor, offset = self._anchor, self._offset + self._consumed
         if self._is_marked:
             try:
-                anchor, offset = _resolved(self._cursor.mark()), 0
+                # Kept, so that trying again after an error replays no more than what follows.
+                self._anchor, self._offset, self._consumed = _resolved(self._cursor.mark()), 0, 0
             except UnstorableError as error:
                 self._explain_replay(error)
-        pipeline = _identity.describe(self._stage)
-        return {"pipeline": pipeline, "anchor": copy_of(anchor), "offset": offset}
+        return {
+            "pipeline": _identity.describe(self._stage),
+            "anchor": copy_of(self._anchor),
+            "offset": self._offset + self._consumed,
+        }
 
     def load_state_dict(
         self, state: Mapping[str, Any], on_change: Literal["error", "saved", "restart"] = "error"
@@ -82,7 +85,7 @@ class DatasetIterator:
             if state is None:
                 raise malformed("a dict", state)
             pipeline, anchor, offset = fields(state, pipeline="", anchor=None, offset=0)
-            stage = self._stage_for(_identity.parse(pipeline), on_change == "saved")
+            stage = self._stage_for(_identity.parse(pipeline), on_change)
             self._move_to(stage, copy_of(anchor), offset)
         except StateMismatchError:
             if on_change != "restart":
@@ -90,7 +93,7 @@ class DatasetIterator:
             self.reset()
 
     def reset(self) -> None:
-        """Starts from the top, with the same order as a new iterator has."""
+        """Starts from the top of the first pass, as a new iterator would."""
         self._move_to(self._own_stage, None, 0)
 
     def close(self) -> None:
@@ -100,14 +103,16 @@ class DatasetIterator:
     def __del__(self) -> None:
         self._scope.close()
 
-    def _stage_for(self, saved: list[Any], adopt_ranges: bool) -> Stage:
+    def _stage_for(self, saved: list[Any], on_change: str) -> Stage:
         adapted = _identity.with_saved_ranges(self._own_stage, saved)
+        stage = adapted if on_change == "saved" else self._own_stage
+        difference = _identity.difference(saved, stage)
+        if difference is None:
+            return stage
+        # An iterator that follows saved bounds must still take the positions that it gives out.
+        if on_change == "error" and _identity.difference(saved, self._stage) is None:
+            return self._stage
         only_ranges_differ = _identity.difference(saved, adapted) is None
-        # A position that this iterator gave out fits it, also while it follows saved bounds.
-        for stage in (self._own_stage, adapted if adopt_ranges else self._stage):
-            if _identity.difference(saved, stage) is None:
-                return stage
-        difference = _identity.difference(saved, adapted if adopt_ranges else self._own_stage)
         keep_bounds = ', on_change="saved" to keep the saved bounds,' if only_ranges_differ else ""
         raise StateMismatchError(
             f"The saved position is that of another dataset: {difference}. Build the same dataset "

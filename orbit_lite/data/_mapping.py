@@ -41,11 +41,14 @@ class Map(Stage):
         return f"{threads} if it releases the GIL, or call it on whole batches, after batch()"
 
     def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
-        return self._apply(scope, self.fn, self.upstream.read(scope, plan))
+        return self._apply(scope, self.fn, self._read_input(scope, plan))
 
     def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
         upstream = self.upstream.open(self._inner(scope), pass_index, mark)
         return self._apply_to_stream(scope, self.fn, upstream)
+
+    def _read_input(self, scope: Scope, plan: Plan) -> Iterator[Any]:
+        return self.upstream.read(scope, plan._replace(borrowed=False))  # `fn` may work in place.
 
     def _inner(self, scope: Scope) -> Scope:
         return scope.nested(ahead=True) if self.num_threads else scope
@@ -88,7 +91,7 @@ class RandomMap(Map):
             for block in plan.blocks()
             for place in zip(block.passes.tolist(), block.positions.tolist(), strict=True)
         )
-        items = zip(places, self.upstream.read(scope, plan), strict=True)
+        items = zip(places, self._read_input(scope, plan), strict=True)
         return self._apply(scope, self._call, items)
 
     def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:

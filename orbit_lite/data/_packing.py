@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 
 from orbit_lite import _arrays
-from orbit_lite.data._elements import copy_of, object_array
+from orbit_lite.data._elements import NUMBERS, copy_of, object_array
 from orbit_lite.data._stacking import stack
 
-_NUMBERS = (bool, int, float, complex)
 _SEQUENCES = {"tuple": tuple, "list": list}
 _MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict}
-_BUILT_IN = {type(None), str, bytes, *_NUMBERS, *_SEQUENCES.values(), *_MAPPINGS.values()}
+_BUILT_IN = {type(None), str, bytes, *NUMBERS, *_SEQUENCES.values(), *_MAPPINGS.values()}
 
 
 class UnstorableError(Exception):
@@ -75,7 +74,7 @@ def _pack_group(values: list[Any]) -> dict[str, Any]:
         return {"kind": "none"}
     if _kind_of(first) == "long":
         return {"kind": "long", "items": pack(list(map(hex, values)))}
-    if kind in _NUMBERS:
+    if kind in NUMBERS:
         return {"kind": "number", "data": np.array(values)}
     if kind is str or kind is bytes:
         texts = values if kind is bytes else [x.encode(errors="surrogatepass") for x in values]

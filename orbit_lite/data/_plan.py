@@ -39,13 +39,15 @@ class Plan(NamedTuple):
     blocks: Callable[[], Iterator[Block]]
     # Whether the source is to yield a stacked batch for each of the blocks' `sizes`.
     grouped: bool = False
+    # Whether the elements will only be stacked, so that the source need not copy them.
+    borrowed: bool = False
 
     @classmethod
     def of(cls, block: Block) -> "Plan":
         return cls(lambda: iter([block]))
 
     def through(self, rewrite: Callable[[Block], Block]) -> "Plan":
-        return Plan(lambda: map(rewrite, self.blocks()), self.grouped)
+        return self._replace(blocks=lambda: map(rewrite, self.blocks()))
 
 
 def in_order(start: int, stop: float, pass_index: int) -> Plan:

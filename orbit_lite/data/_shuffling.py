@@ -21,7 +21,12 @@ class Shuffle(Reordering):
     seed: int
 
     name = "shuffle"
-    advice = "shuffle before the stages that make elements large, or without a buffer"
+
+    @property
+    def advice(self) -> str:
+        if self.has_random_access:
+            return "it only computes indices, so there is little left to gain"
+        return "shuffle before the stages that make elements large, or without a buffer"
 
     @property
     def settings(self) -> dict[str, Any]:

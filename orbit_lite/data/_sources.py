@@ -168,7 +168,8 @@ class Source(Stage):
 
     def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
         sequence = self.sequence
-        return map(scope.work(self, lambda index: copy_of(sequence[index])), _requests(plan))
+        fetch = sequence.__getitem__ if plan.borrowed else lambda index: copy_of(sequence[index])
+        return map(scope.work(self, fetch), _requests(plan))
 
 
 @attrs.frozen(eq=False, repr=False, slots=False)

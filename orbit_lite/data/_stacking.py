@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 
 from orbit_lite import _arrays, _nest
-from orbit_lite.data._elements import is_plain_list, object_array
+from orbit_lite.data._elements import NUMBERS, is_plain_list, object_array
 from orbit_lite.errors import InvalidArgumentError
 
 # Each of these has `stack`, `concatenate` and `zeros_like`, and is loaded if its arrays exist.
 _NAMESPACES = {"numpy": "numpy", "torch": "torch", "jax": "jax.numpy"}
-_NUMBERS = frozenset({bool, int, float, complex})
 _TEXT_KINDS = "SUT"
 
 
 def stack(values: Sequence[Any], path: _nest.Path = ()) -> Any:
     """Gives each leaf of some nests a new first axis. The result shares no array with them."""
     first, kinds = values[0], set(map(type, values))
-    if kinds <= _NUMBERS:
+    if kinds <= NUMBERS:
         return _stack_numbers(values)
     if all(issubclass(kind, str) for kind in kinds):
         # NumPy's own string types drop trailing zero bytes.
@@ -37,7 +36,8 @@ def stack(values: Sequence[Any], path: _nest.Path = ()) -> Any:
     if branch is not None:
         columns = zip(branch.keys, _columns(values, kinds, branch, path), strict=True)
         return branch.rebuild([stack(column, (*path, key)) for key, column in columns])
-    _require_alike(values, [isinstance(value, type(first)) for value in values], path)
+    if type(first) in _nest.SCALAR_TYPES:
+        _require_alike(values, [type(value) is type(first) for value in values], path)
     return object_array(values)
 
 

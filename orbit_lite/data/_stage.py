@@ -61,7 +61,7 @@ class Stage:
     @property
     def advice(self) -> str:
         """What to try if it is the slowest stage."""
-        return "call batch() earlier, so that it handles fewer elements"
+        return "it does little for each element, so batch earlier or in larger batches"
 
     @property
     def upstream(self) -> "Stage":
