@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import numpy as np
 
 from orbit_lite._arrays import Array
@@ -14,17 +13,18 @@ from orbit_lite.data._stacking import pad, stack
 from orbit_lite.data._stage import ENDLESS, Cursor, Stage
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Batch(Stage):
-    rows: int
-    drop_remainder: bool
-    pad: bool
-
     name = "batch"
     advice = (
         "call batch() before map(), so that over arrays a batch is one gather and the function "
         "runs once a batch"
     )
+
+    def __init__(self, upstream: Stage, rows: int, drop_remainder: bool, pad: bool) -> None:
+        super().__init__(upstream)
+        self.rows = rows
+        self.drop_remainder = drop_remainder
+        self.pad = pad
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -14,5 +14,5 @@ def name_slowest(last: Stage, observer: Observer) -> str | None:
     slowest = max(seconds, key=seconds.__getitem__)
     advice = slowest.advice
     if not any(isinstance(stage, Prefetch) and slowest in stage.lineage() for stage in seconds):
-        advice += "; and end the pipeline with prefetch(2), so that it runs during the step"
+        advice += ". Also end the pipeline with prefetch(2), so that it runs during the step"
     return f"{slowest.label}, with {seconds[slowest] / total:.0%} of the pipeline's time: {advice}"

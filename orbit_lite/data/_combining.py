@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from orbit_lite import _nest
@@ -34,12 +33,13 @@ def _one_each(marks: Any, count: int) -> list[Any]:
     return marks
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Zip(Stage):
-    # The nest, with None in place of each input.
-    structure: Any
-
     name = "zip"
+
+    def __init__(self, inputs: Sequence[Stage], structure: Any) -> None:
+        super().__init__(*inputs)
+        # The nest, with None in place of each input.
+        self.structure = structure
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -68,7 +68,6 @@ class Zip(Stage):
         return (build(row) for row in zip(*columns, strict=False))
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Concatenate(Stage):
     name = "concatenate"
 
@@ -108,12 +107,13 @@ class Concatenate(Stage):
         return Cursor(elements(), lambda: {"part": part, "input": upstream.mark()})
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Mix(Stage):
-    weights: tuple[float, ...]
-    seed: int
-
     name = "mix"
+
+    def __init__(self, inputs: Sequence[Stage], weights: tuple[float, ...], seed: int) -> None:
+        super().__init__(*inputs)
+        self.weights = weights
+        self.seed = seed
 
     @property
     def settings(self) -> dict[str, Any]:

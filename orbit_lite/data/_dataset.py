@@ -1,7 +1,7 @@
 """The public face of a pipeline. Arguments are checked here; the work is in the stages."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from orbit_lite import _arguments, _arrays, _context, _nest
@@ -49,7 +49,7 @@ class Dataset(_context.Opaque):
         bounds = {name: _int64(name, value, -MAX_POSITION) for name, value in bounds.items()}
         if not bounds["step"]:
             raise InvalidArgumentError("`step` must not be 0.")
-        return Dataset(Range((), **bounds))
+        return Dataset(Range(**bounds))
 
     @staticmethod
     def from_arrays(nest: Any) -> "Dataset":
@@ -69,33 +69,34 @@ class Dataset(_context.Opaque):
             )
         if _arrays.of(sequence):
             return Dataset.from_arrays(sequence)
-        return Dataset(Source((), sequence, len(sequence)))
+        return Dataset(Source(sequence, len(sequence)))
 
     @staticmethod
     def from_iterable(iterable: Iterable[Any]) -> "Dataset":
         """A stream: the elements of `iter(iterable)`, which is called for each pass."""
         source = ForeignSource.of_iterable(iterable)
-        return Dataset(Stream((), source, "from_iterable", isinstance(iterable, Collection)))
+        return Dataset(Stream(source, "from_iterable", isinstance(iterable, Collection)))
 
     @staticmethod
     def from_generator(fn: Callable[[], Iterable[Any]]) -> "Dataset":
         """A stream: the elements of `fn()`, which is called for each pass."""
-        return Dataset(Stream((), ForeignSource.of_function(fn), "from_generator", True))
+        return Dataset(Stream(ForeignSource.of_function(fn), "from_generator", True))
 
     @staticmethod
     def zip(nest: Any) -> "Dataset":
         """Turns a nest of datasets into a dataset of nests. It ends with the shortest."""
-        stages = _stages_in("nest", nest)
+        stages = _stages_in("nest", list(_nest.leaves(nest)))
         return Dataset(Zip(stages, _nest.map_leaves(lambda _: None, nest)))
 
     @staticmethod
-    def mix(datasets: Iterable["Dataset"], weights: Iterable[float], *, seed: int) -> "Dataset":
+    def mix(datasets: Sequence["Dataset"], weights: Iterable[float], *, seed: int) -> "Dataset":
         """Draws each element from a dataset chosen by weight, among those that have not ended."""
-        _arguments.instance("datasets", datasets, Iterable)
+        if not isinstance(datasets, list | tuple):
+            raise InvalidTypeError(
+                f"`datasets` must be a list or tuple of them, but is {_nest.describe(datasets)}."
+            )
         _arguments.instance("weights", weights, Iterable)
-        stages = _stages_in(
-            "datasets", [datasets] if isinstance(datasets, Dataset) else [*datasets]
-        )
+        stages = _stages_in("datasets", [((str(i),), each) for i, each in enumerate(datasets)])
         shares = [_arguments.non_negative("weights", weight) for weight in weights]
         if len(shares) != len(stages):
             raise InvalidArgumentError(
@@ -109,7 +110,7 @@ class Dataset(_context.Opaque):
     def map(self, fn: Callable[[Any], Any], num_threads: int = 0) -> "Dataset":
         """`fn(element)` for each element. Threads keep the order."""
         _arguments.function("fn", fn)
-        return Dataset(Map((self._stage,), fn, _int64("num_threads", num_threads, 0)))
+        return Dataset(Map(self._stage, fn, _int64("num_threads", num_threads, 0)))
 
     def random_map(
         self, fn: Callable[[Any, Any], Any], *, seed: int, num_threads: int = 0
@@ -117,19 +118,19 @@ class Dataset(_context.Opaque):
         """`fn(element, rng)`, with a NumPy generator that is new for each element of each pass."""
         _arguments.function("fn", fn)
         threads = _int64("num_threads", num_threads, 0)
-        return Dataset(RandomMap((self._stage,), fn, threads, _seed(seed)))
+        return Dataset(RandomMap(self._stage, fn, threads, _seed(seed)))
 
     def filter(self, fn: Callable[[Any], Any]) -> "Dataset":
         """The elements for which `fn(element)` is true. The result is a stream."""
         _arguments.function("fn", fn)
-        return Dataset(Filter((self._stage,), fn))
+        return Dataset(Filter(self._stage, fn))
 
     def shuffle(self, buffer_size: int | None = None, *, seed: int) -> "Dataset":
         """A new order for each pass: of everything, or drawn from a buffer of `buffer_size`."""
         buffer_size = _arguments.optional_count("buffer_size", buffer_size)
         if buffer_size is None:
             self._require_all("A shuffle without a buffer", "shuffle", ", or give a buffer_size")
-        return Dataset(Shuffle((self._stage,), buffer_size, _seed(seed)))
+        return Dataset(Shuffle(self._stage, buffer_size, _seed(seed)))
 
     def batch(self, size: int, drop_remainder: bool = False, pad: bool = False) -> "Dataset":
         """Stacks `size` elements along a new first axis. The last batch of a pass may be short.
@@ -142,11 +143,11 @@ class Dataset(_context.Opaque):
                 "A short batch is either dropped or padded, but `drop_remainder` and `pad` are "
                 "both True. Choose one."
             )
-        return Dataset(Batch((self._stage,), _int64("size", size, 1), drop_remainder, pad))
+        return Dataset(Batch(self._stage, _int64("size", size, 1), drop_remainder, pad))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` passes over the data, or passes without end."""
-        stage = Repeat((self._stage,), None if count is None else _int64("count", count, 0))
+        stage = Repeat(self._stage, None if count is None else _int64("count", count, 0))
         if stage.repeats and self._stage.length == 0:
             raise InvalidArgumentError(
                 f"Cannot repeat an empty dataset: {self._stage.label} has no elements. Check the "
@@ -157,12 +158,12 @@ class Dataset(_context.Opaque):
     def take(self, n: int) -> "Dataset":
         """The first `n` elements, or all if there are fewer."""
         n = _int64("n", n, 0)
-        return Dataset(Slice((self._stage,), "take", {"n": n}, stop=n))
+        return Dataset(Slice(self._stage, "take", {"n": n}, stop=n))
 
     def skip(self, n: int) -> "Dataset":
         """All but the first `n` elements. Over random access, those are not read."""
         n = _int64("n", n, 0)
-        return Dataset(Slice((self._stage,), "skip", {"n": n}, start=n))
+        return Dataset(Slice(self._stage, "skip", {"n": n}, start=n))
 
     def shard(self, count: int, index: int) -> "Dataset":
         """Every `count`-th element, starting with number `index`."""
@@ -170,7 +171,7 @@ class Dataset(_context.Opaque):
         if index >= count:
             raise InvalidArgumentError(f"`index` must be below `count`, {count}, but is {index}.")
         arguments = {"count": count, "index": index}
-        return Dataset(Slice((self._stage,), "shard", arguments, start=index, step=count))
+        return Dataset(Slice(self._stage, "shard", arguments, start=index, step=count))
 
     def split(self, fraction: float, *, seed: int) -> tuple["Dataset", "Dataset"]:
         """Two random parts that never share an element. The first has `fraction` of them."""
@@ -185,7 +186,7 @@ class Dataset(_context.Opaque):
                 "split() first, and repeat the parts."
             )
         shuffled = any(isinstance(stage, Shuffle) for stage in earlier)
-        first, second = (Split((self._stage,), fraction, seed, part, shuffled) for part in (0, 1))
+        first, second = (Split(self._stage, fraction, seed, part, shuffled) for part in (0, 1))
         return Dataset(first), Dataset(second)
 
     def concatenate(self, other: "Dataset") -> "Dataset":
@@ -198,12 +199,12 @@ class Dataset(_context.Opaque):
             )
         # Kept flat, so that a chain of a thousand files is no deeper than one of two.
         sides = [s.inputs if type(s) is Concatenate else (s,) for s in (self._stage, other._stage)]
-        return Dataset(Concatenate(sides[0] + sides[1]))
+        return Dataset(Concatenate(*sides[0], *sides[1]))
 
     def prefetch(self, n: int) -> "Dataset":
         """Runs the stages so far on a thread, up to `n` elements ahead. 0 turns that off."""
         n = _int64("n", n, 0)
-        return Dataset(Prefetch((self._stage,), n)) if n else self
+        return Dataset(Prefetch(self._stage, n)) if n else self
 
     def apply(self, fn: Callable[["Dataset"], "Dataset"]) -> "Dataset":
         """`fn(self)`, so that a function which adds stages reads like one."""
@@ -271,8 +272,7 @@ def _seed(value: Any) -> int:
     return _arguments.integer("seed", value, minimum=0)
 
 
-def _stages_in(name: str, nest: Any) -> tuple[Stage, ...]:
-    leaves = list(_nest.leaves(nest))
+def _stages_in(name: str, leaves: list[tuple[_nest.Path, Any]]) -> tuple[Stage, ...]:
     if not leaves:
         raise InvalidArgumentError(f"`{name}` must hold at least one Dataset, but is empty.")
     for path, leaf in leaves:

@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-import attrs
-
 from orbit_lite.data._sources import Range
 from orbit_lite.data._stage import Stage, call_text, malformed
 
@@ -67,10 +65,10 @@ def _changed_settings(saved: list[Any], ours: list[Any]) -> list[str]:
 def with_saved_ranges(stage: Stage, saved: list[Any]) -> Stage:
     """This pipeline with the bounds of the saved one's ranges, wherever the two line up."""
     if stage.transparent:
-        return attrs.evolve(stage, inputs=(with_saved_ranges(stage.upstream, saved),))
+        return stage.with_inputs(with_saved_ranges(stage.upstream, saved))
     name, settings, inputs = saved
     if name != stage.name or len(inputs) != len(stage.inputs):
         return stage
     if isinstance(stage, Range) and settings.keys() == _BOUNDS:
-        return Range((), **settings)
-    return attrs.evolve(stage, inputs=tuple(map(with_saved_ranges, stage.inputs, inputs)))
+        return Range(**settings)
+    return stage.with_inputs(*map(with_saved_ranges, stage.inputs, inputs))

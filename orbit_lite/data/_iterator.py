@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
-from orbit_lite import _arguments, _nest, _state
+from orbit_lite import _arguments, _context, _nest, _state
 from orbit_lite._context import logger
 from orbit_lite._histogram import Histogram
 from orbit_lite._state._generators import global_slots
@@ -21,7 +21,7 @@ from orbit_lite.data._packing import UnstorableError
 from orbit_lite.data._plan import in_order
 from orbit_lite.data._scope import Scope, closed_error
 from orbit_lite.data._stage import Cursor, Deferred, Stage, checked_count, fields, malformed
-from orbit_lite.errors import FailedPreconditionError, StateMismatchError
+from orbit_lite.errors import FailedPreconditionError, InvalidTypeError, StateMismatchError
 
 _NOTHING: Iterator[Any] = iter(())
 
@@ -33,9 +33,11 @@ class DatasetIterator:
     """
 
     def __init__(self, stage: Stage, observer: Observer | None = None) -> None:
-        self._own_stage = stage
         self._observer = observer or Observer()
         self._scope = Scope(self._observer)
+        if not isinstance(stage, Stage):
+            raise InvalidTypeError("Make a DatasetIterator with iter(dataset).")
+        self._own_stage = stage
         self._has_subscriber = False
         self._has_explained_replay = False
         self._move_to(stage, None, 0)
@@ -168,7 +170,9 @@ class DatasetIterator:
         logger.warning(
             "Resuming the dataset by replay: reading and skipping %d elements.", self._offset
         )
-        put_back = _state.hold_all(global_slots().values())
+        # The steps have moved these on since, so the replay must leave them where they are.
+        generators = [*global_slots().values(), *_context.current().generators().values()]
+        put_back = _state.hold_all(generators)
         try:
             skipped = sum(1 for _ in itertools.islice(self._cursor.elements, self._offset))
         finally:

@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
-
 from orbit_lite.data import _random
 from orbit_lite.data._plan import Plan
 from orbit_lite.data._scope import Scope
@@ -20,12 +18,13 @@ def _name_of(fn: Any) -> str:
     return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Map(Stage):
-    fn: Callable[..., Any]
-    num_threads: int
-
     name = "map"
+
+    def __init__(self, upstream: Stage, fn: Callable[..., Any], num_threads: int) -> None:
+        super().__init__(upstream)
+        self.fn = fn
+        self.num_threads = num_threads
 
     @property
     def label(self) -> str:
@@ -65,13 +64,16 @@ class Map(Stage):
         return Cursor(self._apply(scope, fn, items.elements), items.mark)
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class RandomMap(Map):
     """Each element travels with its pass and position, from which its generator is made."""
 
-    seed: int
-
     name = "random_map"
+
+    def __init__(
+        self, upstream: Stage, fn: Callable[..., Any], num_threads: int, seed: int
+    ) -> None:
+        super().__init__(upstream, fn, num_threads)
+        self.seed = seed
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -101,12 +103,13 @@ class RandomMap(Map):
         return self._apply_to_stream(scope, self._call, Cursor(items, upstream.mark))
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Filter(Stage):
-    fn: Callable[[Any], Any]
-
     name = "filter"
     advice = "filter the data once, beforehand, which also keeps random access"
+
+    def __init__(self, upstream: Stage, fn: Callable[[Any], Any]) -> None:
+        super().__init__(upstream)
+        self.fn = fn
 
     @property
     def label(self) -> str:

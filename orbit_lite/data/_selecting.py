@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import numpy as np
 
 from orbit_lite.data import _random
@@ -32,15 +31,24 @@ class Reordering(Stage):
         raise NotImplementedError
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Slice(Reordering):
     """Take, skip and shard: `upstream[start:stop:step]`."""
 
-    method: str
-    arguments: dict[str, int]
-    start: int = 0
-    stop: int | None = None
-    step: int = 1
+    def __init__(
+        self,
+        upstream: Stage,
+        method: str,
+        arguments: dict[str, int],
+        start: int = 0,
+        stop: int | None = None,
+        step: int = 1,
+    ) -> None:
+        super().__init__(upstream)
+        self.method = method
+        self.arguments = arguments
+        self.start = start
+        self.stop = stop
+        self.step = step
 
     @property
     def name(self) -> str:
@@ -67,11 +75,12 @@ class Slice(Reordering):
         return Cursor(itertools.islice(upstream.elements, start, stop, self.step), upstream.mark)
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Repeat(Reordering):
-    count: int | None
-
     name = "repeat"
+
+    def __init__(self, upstream: Stage, count: int | None) -> None:
+        super().__init__(upstream)
+        self.count = count
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -136,17 +145,20 @@ class Repeat(Reordering):
         )
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Split(Reordering):
     """One side of a cut through a fixed permutation of the input's first pass."""
 
-    fraction: float
-    seed: int
-    part: int
-    # The input's own shuffle is held still, so the part takes over its job.
-    reshuffles: bool
-
     name = "split"
+
+    def __init__(
+        self, upstream: Stage, fraction: float, seed: int, part: int, reshuffles: bool
+    ) -> None:
+        super().__init__(upstream)
+        self.fraction = fraction
+        self.seed = seed
+        self.part = part
+        # The input's own shuffle is held still, so the part takes over its job.
+        self.reshuffles = reshuffles
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -4,23 +4,22 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
-
 from orbit_lite.data import _random
 from orbit_lite.data._elements import copy_of
 from orbit_lite.data._packing import pack, unpack
 from orbit_lite.data._plan import Block
 from orbit_lite.data._scope import Scope
 from orbit_lite.data._selecting import Reordering
-from orbit_lite.data._stage import Cursor, Deferred, checked_count, fields, malformed
+from orbit_lite.data._stage import Cursor, Deferred, Stage, checked_count, fields, malformed
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Shuffle(Reordering):
-    buffer_size: int | None
-    seed: int
-
     name = "shuffle"
+
+    def __init__(self, upstream: Stage, buffer_size: int | None, seed: int) -> None:
+        super().__init__(upstream)
+        self.buffer_size = buffer_size
+        self.seed = seed
 
     @property
     def advice(self) -> str:

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
 import numpy as np
 
 from orbit_lite import _arrays, _nest
@@ -34,14 +33,15 @@ def _requests(plan: Plan) -> Iterator[Any]:
                 start = stop
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Range(Stage):
-    start: int
-    stop: int
-    step: int
-
     name = "range"
     gathers = True
+
+    def __init__(self, start: int, stop: int, step: int) -> None:
+        super().__init__()
+        self.start = start
+        self.stop = stop
+        self.step = step
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -59,16 +59,17 @@ class Range(Stage):
         return block.at(self.start + self.step * block.positions)
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Arrays(Stage):
-    nest: Any
-
     name = "from_arrays"
     gathers = True
     advice = (
         "call batch() before map() and filter(), so that a batch is one gather, and keep a memory "
         "map on a fast disk"
     )
+
+    def __init__(self, nest: Any) -> None:
+        super().__init__()
+        self.nest = nest
 
     @classmethod
     def of(cls, nest: Any) -> "Arrays":
@@ -85,7 +86,7 @@ class Arrays(Stage):
                     f"from_arrays needs arrays of equal length, but {first} has {expected} rows "
                     f"and {name} has {length}. The first axis of each must count the elements."
                 )
-        return cls((), nest)
+        return cls(nest)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -148,16 +149,17 @@ def _row_getter(array: Any) -> Callable[[int], Any]:
     return lambda index: copy_of(array[index])
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Source(Stage):
-    sequence: Any
-    count: int
-
     name = "from_source"
     advice = (
         "read it on threads, with Dataset.range(len(source)).map(source.__getitem__, "
         "num_threads=4), or load it into arrays once"
     )
+
+    def __init__(self, sequence: Any, count: int) -> None:
+        super().__init__()
+        self.sequence = sequence
+        self.count = count
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -172,14 +174,15 @@ class Source(Stage):
         return map(scope.work(self, fetch), _requests(plan))
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Stream(Stage):
-    source: ForeignSource
-    method: str
-    # A loader's tensors are new ones, and may be pinned. Those in a list are the user's own.
-    copies_tensors: bool
-
     advice = "move its heavy work into a map() with num_threads"
+
+    def __init__(self, source: ForeignSource, method: str, copies_tensors: bool) -> None:
+        super().__init__()
+        self.source = source
+        self.method = method
+        # A loader's tensors are new ones, and may be pinned. Those in a list are the user's own.
+        self.copies_tensors = copies_tensors
 
     @property
     def name(self) -> str:

@@ -5,12 +5,11 @@ be `open`ed as a stream, which gives a cursor: the elements, and a way to mark t
 """
 
 import abc
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
-
-import attrs
 
 from orbit_lite import _nest
 from orbit_lite.data._plan import Plan, in_order
@@ -35,14 +34,22 @@ class Deferred(abc.ABC):
     def resolve(self) -> Any: ...
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Stage:
     """An immutable node of a pipeline. The defaults suit one that yields an element for each."""
 
-    inputs: tuple["Stage", ...]
-
     # Whether it leaves the elements and the state as they are, and so may come and go.
     transparent: ClassVar[bool] = False
+
+    # Stages are plain classes: generating so many with attrs would slow `import orbit_lite`.
+    def __init__(self, *inputs: "Stage") -> None:
+        self.inputs = inputs
+
+    def with_inputs(self, *inputs: "Stage") -> "Stage":
+        stage = copy.copy(self)
+        stage.inputs = inputs
+        for derived in ("length", "first_stream"):
+            vars(stage).pop(derived, None)
+        return stage
 
     @property
     def name(self) -> str:

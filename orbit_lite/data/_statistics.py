@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
-
 from orbit_lite import _arguments
 from orbit_lite._histogram import Histogram
 from orbit_lite.data._dataset import Dataset
@@ -18,14 +16,17 @@ from orbit_lite.data._stage import Cursor, Stage
 from orbit_lite.errors import InvalidArgumentError
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class _Sampling(Stage):
-    method: str
-    tag: str
-    # A sample, from an element and the nanoseconds that it took to get.
-    measure: Callable[[Any, int], float]
-
     transparent = True
+
+    def __init__(
+        self, upstream: Stage, method: str, tag: str, measure: Callable[[Any, int], float]
+    ) -> None:
+        super().__init__(upstream)
+        self.method = method
+        self.tag = tag
+        # A sample, from an element and the nanoseconds that it took to get.
+        self.measure = measure
 
     @property
     def name(self) -> str:
@@ -68,7 +69,7 @@ def _sampler(
 
     def add_stage(dataset: Dataset) -> Dataset:
         _arguments.instance("dataset", dataset, Dataset)
-        return Dataset(_Sampling((dataset._stage,), method, tag, measure))
+        return Dataset(_Sampling(dataset._stage, method, tag, measure))
 
     return add_stage
 

@@ -4,19 +4,19 @@ import atexit
 import collections
 import contextvars
 import functools
-import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import attrs
+from typing import TYPE_CHECKING, Any
 
 from orbit_lite._context import logger
 from orbit_lite.data._plan import Plan
 from orbit_lite.data._scope import Scope, closed_error
 from orbit_lite.data._stage import Cursor, Stage
+
+if TYPE_CHECKING:
+    import queue
 
 # How long closing waits for user code that is still running. The threads are daemons.
 PATIENCE_SECONDS = 2.0
@@ -82,6 +82,8 @@ class _Pool:
     def __init__(
         self, scope: Scope, name: str, count: int, last: Callable[[], None] = lambda: None
     ) -> None:
+        import queue
+
         self._scope, self._last = scope, last
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._contexts = [contextvars.copy_context() for _ in range(count)]
@@ -163,12 +165,13 @@ def trailing(upstream: Cursor, run_ahead: Callable[[Iterator[Any]], Iterator[Any
     return Cursor(elements(), lambda: upstream.mark() if latest is _END else latest)
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class Prefetch(Stage):
-    depth: int
-
     name = "prefetch"
     transparent = True
+
+    def __init__(self, upstream: Stage, depth: int) -> None:
+        super().__init__(upstream)
+        self.depth = depth
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -111,7 +111,8 @@ def _read(iterator: DatasetIterator, count: int) -> list[dict[_nest.Path, Any]]:
 
 def _facts(value: Any, path: _nest.Path) -> Iterator[tuple[_nest.Path, Any]]:
     """Yields the type and contents at each path, in a form that `==` compares bit for bit."""
-    kind, framework = type(value), _arrays.of(value)
+    kind: Any = type(value)
+    framework = _arrays.of(value)
     children: Any = ()
     if isinstance(value, np.ndarray) and value.dtype == object:
         contents, children = value.shape, enumerate(value.flat)
