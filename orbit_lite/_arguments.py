@@ -20,6 +20,13 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
+def evaluation_steps(name: str, value: Any) -> int:
+    count = integer(name, value, minimum=-1)
+    if not count:
+        raise InvalidArgumentError(f"`{name}` must be at least 1, or -1 for all data, but is 0.")
+    return count
+
+
 def optional_count(name: str, value: Any) -> int | None:
     return None if value is None else integer(name, value, minimum=1)
 

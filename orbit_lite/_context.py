@@ -20,11 +20,13 @@ class Opaque:
 class Clock:
     """The number of finished steps. The inner loop writes `step` directly, for speed."""
 
-    __slots__ = ("in_step", "step")
+    __slots__ = ("in_step", "is_exact", "step")
 
     def __init__(self, step: int = 0) -> None:
         self.step = step
         self.in_step = False
+        # False inside a loop that the user runs and does not count for us.
+        self.is_exact = True
 
     def read(self) -> Any:
         return self.step

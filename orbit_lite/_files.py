@@ -56,8 +56,8 @@ def explained(doing: str) -> Iterator[None]:
         raise (kind(message) if error.errno is None else kind(error.errno, message)) from error
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -68,7 +68,7 @@ def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
+        sync(folder.parent)
 
 
 class _EarlySyncingFile(io.BufferedWriter):
@@ -130,16 +130,23 @@ def temporaries_in(folder: Path) -> list[Path]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Gives a file that takes the place of `path` once it is whole and synced."""
-    temporary = temporary_in(path.parent)
+    with replacing_by_name(path) as temporary, new_synced_file(temporary) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def replacing_by_name(path: Path, temporary: Path | None = None) -> Iterator[Path]:
+    """As `replacing`, for a writer that opens the file itself."""
+    temporary = temporary or temporary_in(path.parent)
     try:
-        with new_synced_file(temporary) as file:
-            yield file
+        yield temporary
+        sync(temporary)
         os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
             temporary.unlink()
         raise
-    sync_folder(path.parent)
+    sync(path.parent)
 
 
 def place_aside(folder: Path, stem: str, suffix: str = "") -> Path:

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from orbit_lite import _arguments, _arrays, _nest
-from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, StateMismatchError
 
 
 def as_output(returned: Any, source: str) -> dict[str, Any]:
@@ -79,6 +79,12 @@ class Objective:
         if best is None:
             return not math.isnan(value)
         return value > best + min_delta if self.higher_is_better else value < best - min_delta
+
+    def require_same(self, saved_metric: str) -> None:
+        if saved_metric != self.metric:
+            raise StateMismatchError(
+                f"It followed '{saved_metric}', and now follows '{self.metric}'"
+            )
 
     def describe(self, value: float) -> dict[str, Any]:
         """A score as strict JSON. `float` reads its value back."""

@@ -6,6 +6,7 @@ A framework's module here is imported only once the program has imported that fr
 import functools
 import importlib
 import sys
+import zlib
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,17 @@ import numpy as np
 from orbit_lite._arrays._base import Array, Fetch, Framework, category
 from orbit_lite._arrays._numpy import NUMPY
 
-__all__ = ["NUMPY", "Array", "Fetch", "Framework", "category", "named", "of", "to_numpy"]
+__all__ = [
+    "NUMPY",
+    "Array",
+    "Fetch",
+    "Framework",
+    "category",
+    "checksum",
+    "named",
+    "of",
+    "to_numpy",
+]
 
 _ARRAY_CLASSES = {"torch": "Tensor", "jax": "Array"}
 _NEVER_ARRAYS = frozenset({type(None), str, bytes, dict, list, tuple})
@@ -40,6 +51,17 @@ def of(value: Any) -> Framework | None:
             if isinstance(value, getattr(sys.modules.get(name), class_name, ())):
                 return _load(name)
     return None
+
+
+def checksum(array: Any, start: int = 0) -> int:
+    """Returns a CRC of the bits, or `start` for an array that has none in plain memory."""
+    try:
+        bits = (of(array) or NUMPY).to_bits(array)
+    except (TypeError, RuntimeError):  # Sparse, meta, or deleted by donation.
+        return start
+    if bits.dtype.hasobject or not bits.nbytes:
+        return start
+    return zlib.crc32(np.ascontiguousarray(bits).reshape(-1).view(np.uint8).data, start)
 
 
 def to_numpy(value: Any) -> Array:

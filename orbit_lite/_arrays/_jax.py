@@ -72,8 +72,8 @@ def split_pytree(
     node: Any,
 ) -> tuple[Any, list[Any], list[Any], Callable[[Sequence[Any]], Any]] | None:
     """Returns the kind, keys, children and rebuilder of a registered node, or None for a leaf."""
-    pairs, definition = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
-    if pairs and not pairs[0][0]:
+    if jax.tree_util.default_registry.flatten_one_level(node) is None:
         return None
+    pairs, definition = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
     keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
     return definition, keys, [child for _, child in pairs], definition.unflatten

@@ -6,10 +6,19 @@ slot stands for one object with state, and is the only code that knows how to re
 
 from orbit_lite._state._graph import Group, Node, Source, pair, slots_of
 from orbit_lite._state._load import InMemory, load
-from orbit_lite._state._search import Findings, Grouping, Searchable, could_hold_state, search
+from orbit_lite._state._search import (
+    OWN_STATE,
+    Findings,
+    Grouping,
+    Searchable,
+    could_hold_state,
+    digest_of_scalars,
+    search,
+)
 from orbit_lite._state._slots import Misfits, ProtocolSlot, Slot, Undo, hold_all, speaks_protocol
 
 __all__ = [
+    "OWN_STATE",
     "Findings",
     "Group",
     "Grouping",
@@ -22,6 +31,7 @@ __all__ = [
     "Source",
     "Undo",
     "could_hold_state",
+    "digest_of_scalars",
     "hold_all",
     "load",
     "pair",

@@ -63,15 +63,18 @@ class Pairing(NamedTuple):
     matches: dict[Slot, list[tuple[Path, Any]]]
     missing: list[Path]
     extra: list[Path]
-    # Optional groups that have nothing to load.
+    # Slots in optional groups that have nothing to load.
     fresh: list[Path]
+
+
+# These stand in the other graph where it has no node.
+_ABSENT = Group()
+_EXCUSED = Group()
 
 
 def pair(live: Group, other: Source | Group) -> Pairing:
     """Walks both graphs in step. A slot is matched if any one of its paths is."""
-    matches: dict[Slot, list[tuple[Path, Any]]] = {}
-    absent: list[tuple[Path, Node]] = []
-    excused: list[tuple[Path, Node]] = []
+    found: dict[Slot, list[tuple[Path, Any]]] = {}
     left_over: list[tuple[Path, Any]] = []
     visited: set[tuple[int, int]] = set()
     queue: collections.deque[tuple[Path, Node, Any]] = collections.deque([((), live, other)])
@@ -81,20 +84,23 @@ def pair(live: Group, other: Source | Group) -> Pairing:
             continue
         visited.add((id(ours), id(theirs)))
         if isinstance(ours, Slot):
-            matches.setdefault(ours, []).append((path, theirs))
+            found.setdefault(ours, []).append((path, theirs))
             continue
         their_children = getattr(theirs, "children", None) or {}
+        stand_in = _EXCUSED if ours.optional or theirs is _EXCUSED else _ABSENT
         for key, child in ours.children.items():
-            if key in their_children:
-                queue.append(((*path, key), child, their_children[key]))
-            else:
-                is_excused = ours.optional or getattr(child, "optional", False)
-                (excused if is_excused else absent).append(((*path, key), child))
+            queue.append(((*path, key), child, their_children.get(key, stand_in)))
         if not ours.open:
             unasked = (key for key in their_children if key not in ours.children)
             left_over.extend(((*path, key), their_children[key]) for key in unasked)
-    our_seen = {ours for ours, _ in visited}
-    missing = [path for path, _ in _ends(absent, our_seen)]
-    fresh = [path for path, slot in _ends(excused, our_seen) if not slot.incidental]
+
     extra = [path for path, _ in _ends(left_over, {theirs for _, theirs in visited})]
-    return Pairing(matches, missing, extra, fresh)
+    pairing = Pairing({}, [], extra, [])
+    for slot, places in found.items():
+        if real := [place for place in places if place[1] not in (_ABSENT, _EXCUSED)]:
+            pairing.matches[slot] = real
+        elif required := [path for path, theirs in places if theirs is _ABSENT]:
+            pairing.missing.append(required[0])
+        elif not slot.incidental:
+            pairing.fresh.append(places[0][0])
+    return pairing

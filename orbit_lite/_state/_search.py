@@ -24,6 +24,9 @@ from orbit_lite._state._slots import (
 )
 from orbit_lite.variable import Variable
 
+# Where a Searchable that overrides `state_dict` keeps what that returns.
+OWN_STATE = "state_dict"
+
 _NOT_ENTERED = (
     Opaque,
     type,
@@ -39,8 +42,8 @@ _CONTAINERS = (dict, list, tuple, collections.deque, set, frozenset)
 # A longer container that holds only scalars is one plain value, and is not walked in Python.
 _LONG = 64
 _KERAS = (
-    "it is a Keras object, which orbit_lite cannot save. Hold its weights in a Variable, or wrap it "
-    "in an object with state_dict() and load_state_dict()"
+    "it is a Keras object, which orbit_lite cannot save. Hold its weights in a Variable, or wrap "
+    "it in an object with state_dict() and load_state_dict()"
 )
 
 
@@ -63,6 +66,7 @@ class Searchable:
 class Findings:
     def __init__(self) -> None:
         self.graph = Group(open=True)
+        self.slots: list[Slot] = []
         # Numbers, arrays and containers that no slot holds.
         self.plain: dict[_nest.Path, Any] = {}
         # About how many microseconds the search took, counted so that every run gets the same.
@@ -94,7 +98,7 @@ class _Search:
     def _enter(self, value: Any, group: Group, path: _nest.Path, covered: bool) -> None:
         self._groups.append((value, group))
         if isinstance(value, Searchable):
-            covered = covered or "state_dict" in value._state_extras()
+            covered = covered or OWN_STATE in value._state_extras()
         for key, child in _members(value):
             self._found.cost += 2
             child_path = (*path, key)
@@ -129,7 +133,8 @@ class _Search:
 
     def _prune(self) -> None:
         """Keeps only the groups that lead to a slot, or that were asked for by name."""
-        stateful: set[Node] = {node for node in self._parents if isinstance(node, Slot)}
+        self._found.slots = [node for node in self._parents if isinstance(node, Slot)]
+        stateful: set[Node] = set(self._found.slots)
         unvisited = list(stateful)
         while unvisited:
             parents = set(self._parents.get(unvisited.pop(), ())) - stateful
@@ -159,6 +164,14 @@ def _named(key: Any, node: Node, container: Any) -> tuple[Any, Node]:
 def _holds_only_scalars(container: Any) -> bool:
     values = container.values() if isinstance(container, dict) else container
     return _nest.SCALAR_TYPES.issuperset(map(type, values))
+
+
+def digest_of_scalars(container: Any) -> int | None:
+    """A hash of a container's numbers, if the search took it whole and did not list them."""
+    if len(container) <= _LONG or not _holds_only_scalars(container):
+        return None
+    values = container.values() if isinstance(container, dict) else container
+    return hash(tuple(values))
 
 
 def slot_for(value: Any) -> Slot | None:
@@ -208,7 +221,8 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
 
 def attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
     """Yields an object's own attributes, less those that its class names as scratch."""
-    scratch, slots = _layout(type(value))
+    kind: Any = type(value)
+    scratch, slots = _layout(kind)
     with contextlib.suppress(AttributeError):
         attributes = list(object.__getattribute__(value, "__dict__").items())
         yield from (item for item in attributes if item[0] not in scratch)

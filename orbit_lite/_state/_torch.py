@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from orbit_lite import _nest
-from orbit_lite._state._slots import Misfits, ProtocolSlot, Slot, difference, fit_arrays
+from orbit_lite._state._slots import Misfits, ProtocolSlot, Slot, fit_arrays
 
 NOT_ENTERED = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
 
@@ -125,11 +125,12 @@ class _OptimizerSlot(ProtocolSlot):
     def write(self, state: Any) -> None:
         added = self._identity()
         self.target.load_state_dict({key: state[key] for key in state if key not in added})
-        # Fused kernels need the moments laid out as their parameters are (channels last).
-        for parameter, moments in self.target.state.items():
-            for name, moment in moments.items():
-                if not difference(parameter, moment) and moment.stride() != parameter.stride():
-                    moments[name] = torch.empty_like(parameter).copy_(moment)
+        indices = [index for group in state["param_groups"] for index in group["params"]]
+        for index, parameter in zip(indices, self._parameters(), strict=True):
+            for name, saved in state["state"].get(index, {}).items():
+                moments = self.target.state[parameter]
+                if isinstance(saved, torch.Tensor) and name in moments:
+                    moments[name] = _as_it_was(moments[name], saved, parameter)
 
     def fit(self, saved: Any, path: _nest.Path, misfits: Misfits) -> Any:
         ours = self._identity()
@@ -145,3 +146,12 @@ class _OptimizerSlot(ProtocolSlot):
                 )
                 return None
         return saved
+
+
+def _as_it_was(loaded: Any, saved: Any, parameter: Any) -> Any:
+    if loaded.dtype != saved.dtype:  # Loading casts all to the parameter's dtype.
+        loaded = saved.to(loaded.device)
+    if loaded.shape == parameter.shape and loaded.stride() != parameter.stride():
+        # Fused kernels need a moment laid out as its parameter is (channels last).
+        return torch.empty_like(parameter, dtype=loaded.dtype).copy_(loaded)
+    return loaded

@@ -56,7 +56,7 @@ class Checkpoint(Opaque):
             for key in path:
                 node = node.children.get(key, node)
             is_empty = isinstance(node, _state.Group) and not node.children
-            if is_empty and not isinstance(value, _state.Searchable | list | tuple):
+            if is_empty and not isinstance(value, _state.Searchable):
                 raise _holds_no_state(path, value)
         return found
 
@@ -113,7 +113,7 @@ def load(path: _files.PathLike) -> dict[str, Any]:
 
 
 def _paths(archive: Archive) -> list[tuple[str, SavedValue]]:
-    found = []
+    found: list[tuple[str, SavedValue]] = []
     stack: list[tuple[str, SavedGroup | SavedValue, tuple[Any, ...]]] = [("", archive.root, ())]
     for _ in range(_MAX_PATHS):
         if not stack:

@@ -64,7 +64,7 @@ class Folder:
         with _files.explained(f"set {path} aside"):
             target = _files.place_aside(self.directory, path.name)
             os.rename(path, target)
-            _files.sync_folder(self.directory)
+            _files.sync(self.directory)
         return target
 
     def delete(self, step: int) -> None:
@@ -78,7 +78,7 @@ class Folder:
                 return
             doomed = _files.temporary_in(self.directory)
             os.rename(path, doomed)
-            _files.sync_folder(self.directory)
+            _files.sync(self.directory)
             _remove(doomed)
 
     def remove_temporaries(self) -> None:

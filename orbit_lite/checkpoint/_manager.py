@@ -26,11 +26,14 @@ class Client:
 
     in_background = False
 
-    def __init__(self, checkpoint: Checkpoint | None) -> None:
-        self.checkpoint = checkpoint or Checkpoint()
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
         # The folder as of our last restore or save, to notice another run's saves.
         self.seen: dict[int, Signature] = {}
         self.damaged: list[int] = []
+        self.is_unsaved = True
+        # The output of an evaluation of the present state, for `best_metric`.
+        self.metrics: Mapping[str, Any] | None = None
 
     def capture(self, step: int) -> Contents:
         return Contents(self.checkpoint._find().graph)
@@ -112,12 +115,15 @@ class CheckpointManager(Opaque):
             contents = self._client.capture(step)
             self._set_damaged_aside()
             self._refuse_if_pruned_at_once(step)
-            contents.notes.update(self._score_notes(step, metrics), step=step)
+            contents.notes.update(
+                self._score_notes(step, metrics or self._client.metrics), step=step
+            )
             if self._client.in_background:
                 contents.detach()
                 self._in_flight = _BackgroundSave(contents.notes, lambda: self._write(contents))
             else:
                 self._write(contents)
+            self._client.is_unsaved = False
         return self._folder.path(step)
 
     def restore_or_initialize(self) -> Path | None:
@@ -158,7 +164,7 @@ class CheckpointManager(Opaque):
             return
         with _files.locked(self.directory, client):
             for step, signature in self._folder.signatures().items():
-                if client.seen.get(step) != signature:
+                if client.seen.get(step) != signature and self._folder.notes(step):
                     raise FailedPreconditionError(
                         f"Another run has saved {self._folder.path(step)} since this one was "
                         "restored. Restore again to go on from there, or use another directory."
@@ -176,6 +182,7 @@ class CheckpointManager(Opaque):
             self._in_flight.join()
             error, self._in_flight = self._in_flight.error, None
             if error is not None:
+                self._client.is_unsaved = True
                 raise error
 
     def _write(self, contents: Contents) -> None:
@@ -211,8 +218,8 @@ class CheckpointManager(Opaque):
         steps = self._folder.steps()
         if step not in steps and sum(other > step for other in steps) >= self._max_to_keep:
             raise FailedPreconditionError(
-                f"Cannot save step {step} in {self.directory}: it holds the later steps {steps}, so "
-                "this one would be pruned at once. Restore first, or use another directory."
+                f"Cannot save step {step} in {self.directory}: it holds the later steps {steps}, "
+                "so this one would be pruned at once. Restore first, or use another directory."
             )
 
     def _score_notes(self, step: int, metrics: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class Archive:
             except (OrbitError, MemoryError, ImportError):
                 raise
             except Exception as error:
-                # Wrong bytes make zipfile and NumPy raise nearly anything. A wrong offset is EINVAL.
+                # Wrong bytes make zipfile and NumPy raise anything. A wrong offset is EINVAL.
                 if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                     raise
                 raise DamagedFileError(
@@ -126,6 +126,10 @@ class Archive:
                     while member.read(CHUNK_BYTES):
                         pass
 
+    def read_member(self, name: str) -> bytes:
+        with self._reading():
+            return self._zip.read(name)
+
     def read_bits(self, name: str) -> tuple[_arrays.Array, str]:
         """Returns a member as it is stored, and its true dtype."""
         info = self._zip.getinfo(f"{name}.npy")
@@ -146,7 +150,9 @@ class Archive:
         def read_array(name: str, form: str, like: Any) -> Any:
             if (name, form) not in cache:
                 bits, dtype_name = self.read_bits(name)
-                value = bits.tobytes() if form == "bytes" else convert(bits, dtype_name, form, like)
+                value: Any = (
+                    bits.tobytes() if form == "bytes" else convert(bits, dtype_name, form, like)
+                )
                 cache[name, form] = value[()] if form == "scalar" else value
             return cache[name, form]
 

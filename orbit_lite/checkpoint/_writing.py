@@ -76,14 +76,14 @@ class Contents:
             temporary.mkdir()
             with _files.new_synced_file(temporary / STATE_FILE) as file:
                 self.write_zip(file)
-            _files.sync_folder(temporary)
+            _files.sync(temporary)
             os.rename(temporary, folder)
         except BaseException:
             with contextlib.suppress(OSError):
                 (temporary / STATE_FILE).unlink(missing_ok=True)
                 temporary.rmdir()
             raise
-        _files.sync_folder(folder.parent)
+        _files.sync(folder.parent)
 
 
 def _framework(array: Any) -> _arrays.Framework:

@@ -9,7 +9,7 @@ import itertools
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -160,12 +160,22 @@ class ForeignReader:
         self.elements = iter(())
 
     def _inner_state(self) -> Any:
-        if self._stateful is None:
-            return self._inner
-        return _state.InMemory(self._stateful.state_dict()).read(None)
+        stateful, iterable = self._stateful, self._source._iterable
+        is_unopened = stateful is None and self._inner is None and not self.taken
+        # Asking a DataLoader would start its pass.
+        if (
+            is_unopened
+            and _state.speaks_protocol(iterable)
+            and not _torch_loader.is_loader(iterable)
+        ):
+            stateful = iterable
+        return (
+            self._inner if stateful is None else _state.InMemory(stateful.state_dict()).read(None)
+        )
 
     def _release(self) -> None:
         iterator, self.iterator, self._stateful = self.iterator, None, None
+        _torch_loader.end(iterator)
         if iterator is not self._source._iterable and hasattr(iterator, "close"):
             with contextlib.suppress(ValueError):  # A generator that is running in another thread.
                 iterator.close()
@@ -183,7 +193,7 @@ class ForeignReader:
             self._prepare_for_resuming(iterable, {**shared, **own})
             _write_all(own, self._generators or {})
         self._generators = {**before, **_read_all(own)}
-        self._start(iterable)
+        self._start(iterable, self._inner if self._resumed else None)
         first = list(itertools.islice(self.iterator, 1))
         self._first = None if self._stateful else _checksum(first)
         if self.in_background and (drawn := _changed(shared, before)):
@@ -197,7 +207,12 @@ class ForeignReader:
         asks_iterable = _state.speaks_protocol(iterable)
         if asks_iterable and inner is not None:
             iterable.load_state_dict(inner)
-        self.iterator = _torch_loader.start(iterable, self._pass_index)
+        is_sequence = not isinstance(iterable, Iterable) and isinstance(iterable, Sized)
+        self.iterator = (
+            _by_index(iterable)
+            if is_sequence
+            else _torch_loader.start(iterable, self._pass_index, self)
+        )
         if asks_iterable:
             self._stateful = iterable
         elif _state.speaks_protocol(self.iterator):
@@ -273,6 +288,15 @@ class ForeignReader:
             )
 
 
+def _by_index(sequence: Any) -> Iterator[Any]:
+    """Python's own iteration would take an IndexError in the user's code for the end."""
+    try:
+        for index in range(len(sequence)):
+            yield sequence[index]
+    except StopIteration as error:
+        raise StrayStopIterationError(f"{type(sequence).__name__} raised StopIteration.") from error
+
+
 def _warn_inexact(reason: str) -> None:
     warnings.warn(f"The data may not resume exactly: {reason}.", OrbitWarning, stacklevel=2)
 
@@ -326,9 +350,6 @@ def _checksum(element: Any) -> int:
     for _, leaf in _nest.leaves(element):
         if isinstance(leaf, str | bytes | int):
             checksum = zlib.crc32(ascii(leaf).encode(), checksum)
-        elif _arrays.of(leaf) and not _torch_loader.is_special_tensor(leaf):
-            values = _arrays.to_numpy(leaf)
-            checksum = (
-                checksum if values.dtype.hasobject else zlib.crc32(values.tobytes(), checksum)
-            )
+        elif _arrays.of(leaf):
+            checksum = _arrays.checksum(leaf, checksum)
     return checksum

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+# Extra arguments for pip when it fills the environment with every extra, such as a pinned torch.
+PIP_ARGS ?=
+# A command to run the full test suite under.
+RUNNER ?=
+ALL_EXTRAS = jax,torch,export,examples,test,dev
+BENCHMARKS = loop checkpoints pipeline kills
+
+.PHONY: demo test test-all lint bench install-all
+
+demo: .venv/.installed
+	.venv/bin/python examples/digits_numpy.py
+
+test: .venv/.installed
+	.venv/bin/python -m pytest -q -n 2
+
+test-all: install-all
+	$(RUNNER) .venv-all/bin/python -m pytest -q -n 2 --no-skips
+
+lint: install-all
+	.venv-all/bin/ruff check .
+	.venv-all/bin/ruff format --check .
+	.venv-all/bin/mypy
+	.venv-all/bin/lint-imports
+
+bench: install-all
+	.venv-all/bin/python -m pip install -q $(PIP_ARGS) -e ".[bench]"
+	set -e; for name in $(BENCHMARKS); do .venv-all/bin/python -m benchmarks.$$name; done
+
+install-all: .venv-all/.installed
+
+.venv/.installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q -e ".[examples,test]"
+	touch $@
+
+.venv-all/.installed: setup.cfg
+	$(PYTHON) -m venv .venv-all
+	.venv-all/bin/python -m pip install -q $(PIP_ARGS) -e ".[$(ALL_EXTRAS)]"
+	touch $@

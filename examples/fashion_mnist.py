@@ -1,0 +1,25 @@
+"""Reads Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, 2017) for the examples."""
+
+import gzip
+import sys
+from pathlib import Path
+
+import numpy as np
+
+DEFAULT_FOLDER = "/usr/share/datasets/fashion-mnist"
+
+
+def load(folder, part):
+    """Returns the images (n, 28, 28) and labels of "train" or "t10k"."""
+    images = _read(Path(folder) / f"{part}-images-idx3-ubyte.gz", header=16)
+    labels = _read(Path(folder) / f"{part}-labels-idx1-ubyte.gz", header=8)
+    return images.reshape(-1, 28, 28), labels.astype(np.int32)
+
+
+def _read(path, header):
+    if not path.exists():
+        sys.exit(
+            f"{path} is missing. Install Debian's dataset-fashion-mnist, or pass --data with the "
+            "folder of the four .gz files."
+        )
+    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)

@@ -1,0 +1,85 @@
+"""Checks of the controller's arguments."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from orbit_lite import _arguments, _files
+from orbit_lite.checkpoint import CheckpointManager
+from orbit_lite.controller._run_state import RunState
+from orbit_lite.errors import InvalidArgumentError
+from orbit_lite.runner import AbstractEvaluator, AbstractTrainer
+
+
+def runners(trainer: Any, evaluator: Any) -> Any:
+    """Returns the evaluator, or a dict of them."""
+    if trainer is None and evaluator is None:
+        raise InvalidArgumentError("A controller needs a `trainer`, an `evaluator` or both.")
+    if trainer is not None:
+        _arguments.instance("trainer", trainer, AbstractTrainer)
+    if not isinstance(evaluator, Mapping):
+        if evaluator is not None:
+            _arguments.instance("evaluator", evaluator, AbstractEvaluator)
+        return evaluator
+    if not evaluator or not all(isinstance(name, str) and name for name in evaluator):
+        raise InvalidArgumentError(
+            f"A dict of evaluators needs names that are strings, but has {list(evaluator)}."
+        )
+    for name, each in evaluator.items():
+        _arguments.instance(f"evaluator[{name!r}]", each, AbstractEvaluator)
+    return dict(evaluator)
+
+
+def steps_per_loop(value: Any, trainer: Any) -> int | Callable[[int], int]:
+    if value is None and trainer is not None:
+        raise InvalidArgumentError(
+            "A controller with a trainer needs `steps_per_loop`: how many steps lie between two "
+            "reports, such as 100."
+        )
+    if callable(value):
+        return value  # type: ignore[no-any-return]
+    return _arguments.optional_count("steps_per_loop", value) or 1
+
+
+def saving(manager: Any, in_background: Any, restore: Any) -> None:
+    if manager is not None:
+        _arguments.instance("checkpoint_manager", manager, CheckpointManager)
+    _arguments.flag("enable_async_checkpointing", in_background)
+    if restore not in ("latest", "partial"):
+        raise InvalidArgumentError(
+            f'`restore` must be "latest" or "partial", but is {restore!r}. To start over, use '
+            "another directory; to go on from a given checkpoint, call restore_checkpoint(path)."
+        )
+
+
+def folder(name: str, value: Any) -> Path | None:
+    return None if value is None else _files.as_path(name, value)
+
+
+def require(value: Any, what: str, needy: str) -> None:
+    if value is None:
+        raise InvalidArgumentError(f"{needy} needs {what}, but this controller was given none.")
+
+
+def following(
+    run: RunState, manager: CheckpointManager | None, own_folder: Path | None, timeout_fn: Any
+) -> tuple[CheckpointManager, Path]:
+    needy = "evaluate_continuously()"
+    require(run.evaluator, "an `evaluator`", needy)
+    require(manager, "a `checkpoint_manager`", needy)
+    require(own_folder, "an `eval_summary_dir` to keep its rows and state in", needy)
+    assert manager is not None
+    assert own_folder is not None
+    if run.trainer is not None:
+        raise InvalidArgumentError(
+            f"{needy} follows a run in another process, but this controller has a `trainer` of its "
+            "own. Build one without, and name what to restore in the Checkpoint."
+        )
+    if timeout_fn is not None:
+        _arguments.function("timeout_fn", timeout_fn)
+    if own_folder.resolve() == manager.directory.resolve():
+        raise InvalidArgumentError(
+            f"{needy} needs a folder of its own, but `eval_summary_dir` is the training run's "
+            f"({own_folder}). Pass another, such as {own_folder / 'eval'}."
+        )
+    return manager, own_folder

@@ -1,0 +1,320 @@
+"""`Controller`: the order of things."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from orbit_lite import _arguments, _context, _files
+from orbit_lite._context import logger
+from orbit_lite.actions._conditions import Action, as_actions
+from orbit_lite.actions._non_finite import RollbackRequest
+from orbit_lite.checkpoint import Checkpoint, CheckpointManager
+from orbit_lite.controller import _checks
+from orbit_lite.controller._follower import Follower
+from orbit_lite.controller._pause import SignalsAndClock
+from orbit_lite.controller._reporting import Reporter
+from orbit_lite.controller._run_state import RunState
+from orbit_lite.controller._schedule import Schedule, is_on
+from orbit_lite.controller._store import Store
+from orbit_lite.controller._work import Work
+from orbit_lite.distribute import Strategy, get_strategy
+from orbit_lite.errors import (
+    FailedPreconditionError,
+    OutOfDataError,
+)
+from orbit_lite.loops._supervision import Paused
+from orbit_lite.runner import AbstractEvaluator, AbstractTrainer
+from orbit_lite.summary import Writer
+from orbit_lite.variable import Variable
+
+Status = Literal["finished", "stopped", "time_limit"]
+
+
+class Controller(_context.Opaque):
+    """Runs a trainer and evaluators, and goes on from the newest checkpoint.
+
+    Args:
+        trainer: What `train` runs.
+        evaluator: What `evaluate` runs, or a dict of several.
+        global_step: A Variable that each step adds 1 to. By default the controller counts.
+        strategy: By default, the one in scope.
+        steps_per_loop: A loop ends at each multiple of it. An int, or a function of the step.
+        train_actions: Called with each loop's output.
+        eval_actions: Called with each evaluation's output.
+        checkpoint_manager: Where and when to save.
+        enable_async_checkpointing: Writes a copy of the state while training goes on.
+        restore: "latest" is strict. "partial" skips what does not fit, and reports it.
+        summary_dir: The folder of `train.jsonl` and `eval.jsonl`.
+        eval_summary_dir: Another folder for `eval.jsonl`, and that of `evaluate_continuously`.
+        summary_interval: Summaries inside steps record at each multiple of this step.
+        summary_writers: Further `summary.Writer`s.
+        progress: Whether to show progress on stderr.
+        time_limit: Seconds from now, after which a call pauses, saves and returns.
+        stop_signals: Signals on which a call pauses, saves and raises.
+    """
+
+    def __init__(
+        self,
+        *,
+        trainer: AbstractTrainer | None = None,
+        evaluator: AbstractEvaluator | Mapping[str, AbstractEvaluator] | None = None,
+        global_step: Variable | None = None,
+        strategy: Strategy | None = None,
+        steps_per_loop: int | Callable[[int], int] | None = None,
+        train_actions: Iterable[Action] = (),
+        eval_actions: Iterable[Action] = (),
+        checkpoint_manager: CheckpointManager | None = None,
+        enable_async_checkpointing: bool = False,
+        restore: Literal["latest", "partial"] = "latest",
+        summary_dir: _files.PathLike | None = None,
+        eval_summary_dir: _files.PathLike | None = None,
+        summary_interval: int | None = None,
+        summary_writers: Iterable[Writer] = (),
+        progress: bool = True,
+        time_limit: float | None = None,
+        stop_signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
+    ) -> None:
+        self._pause = SignalsAndClock(stop_signals, time_limit)
+        evaluator = _checks.runners(trainer, evaluator)
+        self._steps_per_loop = _checks.steps_per_loop(steps_per_loop, trainer)
+        _checks.saving(checkpoint_manager, enable_async_checkpointing, restore)
+        self._strategy = get_strategy() if strategy is None else strategy
+        _arguments.instance("strategy", self._strategy, Strategy)
+        self._train_actions = as_actions("train_actions", train_actions)
+        self._eval_actions = as_actions("eval_actions", eval_actions)
+        folder = _checks.folder("summary_dir", summary_dir)
+        self._eval_folder = _checks.folder("eval_summary_dir", eval_summary_dir)
+        self._reporter = Reporter(
+            None if trainer is None else folder,
+            None if evaluator is None else self._eval_folder or folder,
+            _arguments.optional_count("summary_interval", summary_interval),
+            summary_writers,
+            progress,
+        )
+        self._run = RunState(
+            Checkpoint() if checkpoint_manager is None else checkpoint_manager._checkpoint,
+            trainer,
+            evaluator,
+            {"train_actions": self._train_actions, "eval_actions": self._eval_actions},
+            global_step,
+        )
+        self._work = Work(self._run, self._reporter, self._pause)
+        self._store = Store(
+            self._run, self._reporter, checkpoint_manager, enable_async_checkpointing, restore
+        )
+        self._status: Status | None = None
+        self._running: str | None = None
+        self._save_requested = False
+        self._stop_cleared = False
+
+    @property
+    def global_step(self) -> Variable:
+        """The number of finished steps."""
+        return self._run.global_step
+
+    @property
+    def status(self) -> Status | None:
+        """How the last call ended. None if it raised, or before the first."""
+        return self._status
+
+    def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
+        """Trains up to the global step `steps`, or with -1 until the data ends."""
+        saves = _arguments.flag("checkpoint_at_completion", checkpoint_at_completion)
+        self._train("train()", self._schedule("steps", steps, saves_at_target=saves))
+
+    def train_and_evaluate(
+        self, train_steps: int, eval_steps: int = -1, eval_interval: int | None = None
+    ) -> dict[str, Any]:
+        """Trains, evaluating at each multiple of `eval_interval` and at the last step.
+
+        Returns the latest evaluation's output, also if that was made before a restart.
+        """
+        _checks.require(self._run.evaluator, "an `evaluator`", "train_and_evaluate()")
+        schedule = self._schedule(
+            "train_steps",
+            train_steps,
+            eval_steps=_arguments.evaluation_steps("eval_steps", eval_steps),
+            eval_interval=_arguments.optional_count("eval_interval", eval_interval),
+        )
+        self._train("train_and_evaluate()", schedule)
+        return self._run.result
+
+    def evaluate(self, steps: int = -1) -> dict[str, Any]:
+        """Evaluates, runs the eval actions and writes the row, but saves no checkpoint."""
+        _checks.require(self._run.evaluator, "an `evaluator`", "evaluate()")
+        steps = _arguments.evaluation_steps("steps", steps)
+        with self._call("evaluate()"):
+            return self._evaluate(steps)
+        return {}  # The time limit cut it short.
+
+    def evaluate_continuously(
+        self,
+        steps: int = -1,
+        timeout: float | None = None,
+        timeout_fn: Callable[[], bool] | None = None,
+    ) -> dict[str, Any]:
+        """Evaluates the newest checkpoint of a run in another process, again and again.
+
+        After `timeout` seconds with no new one it returns the last output, unless `timeout_fn`
+        is given and returns false.
+        """
+        steps = _arguments.evaluation_steps("steps", steps)
+        timeout = _arguments.optional_seconds("timeout", timeout)
+        run = self._run
+        manager, folder = _checks.following(run, self._store.manager, self._eval_folder, timeout_fn)
+        with self._call("evaluate_continuously()"), _files.locked(folder, self):
+            follower = Follower(
+                run, self._reporter, manager, self._store.restore, folder, self._stop_cleared
+            )
+            self._stop_cleared = False
+            follower.follow(lambda: self._evaluate(steps), self._pause, timeout, timeout_fn)
+        return run.result
+
+    def save_checkpoint(self) -> Path:
+        """Saves the present step. Called from a hook or an action, saves at that loop's end."""
+        _checks.require(self._run.trainer, "a `trainer`", "save_checkpoint()")
+        manager = self._store.required_manager("save_checkpoint()")
+        if self._running:
+            self._save_requested = True
+            return manager._folder.path(self._run.step)
+        self._run.take_step_from_variable()
+        with self._store.locked(), contextlib.closing(self._reporter):
+            return self._store.save()
+
+    def restore_checkpoint(self, path: _files.PathLike | None = None) -> Path | None:
+        """Restores `path`, or the newest sound checkpoint, and returns which it was."""
+        self._require_idle("restore_checkpoint()")
+        return self._store.restore_from(None if path is None else _files.as_path("path", path))
+
+    def clear_stop(self) -> None:
+        """Lets a run that an action has stopped train on."""
+        self._run.progress.stop_reason, self._stop_cleared = None, True
+
+    def _schedule(self, name: str, steps: int, **more: Any) -> Schedule:
+        _checks.require(self._run.trainer, "a `trainer`", "Training")
+        target = _arguments.integer(name, steps, minimum=-1)
+        return Schedule(
+            target=None if target < 0 else target,
+            steps_per_loop=self._steps_per_loop,
+            checkpoint_interval=self._store.interval,
+            **more,
+        )
+
+    def _train(self, name: str, schedule: Schedule) -> None:
+        run = self._run
+        with self._call(name), self._store.training():
+            if self._is_over(schedule):
+                logger.warning("Nothing to train: %s.", self._why_over(schedule))
+            self._reporter.start(run.step, schedule.target)
+            try:
+                self._loop(schedule)
+            except Paused:
+                self._store.save_paused()
+                raise
+            if self._ran_out(schedule):
+                raise OutOfDataError(
+                    f"`train_dataset` ended at step {run.step}, before the target of "
+                    f"{schedule.target}. Repeat the data, or pass -1 to train until it ends."
+                )
+
+    def _loop(self, schedule: Schedule) -> None:
+        while True:
+            try:
+                # This comes first, since a pause or a kill may have left some of it undone.
+                self._evaluate_and_save(schedule)
+                if self._is_over(schedule):
+                    return
+                self._pause.check()
+                self._train_one_loop(schedule)
+            except RollbackRequest as request:
+                self._store.roll_back(request)
+                self._reporter.start(self._run.step, schedule.target)
+
+    def _train_one_loop(self, schedule: Schedule) -> None:
+        run = self._run
+        with self._store.changing(), self._reporter.recording("train", run.clock):
+            output = self._work.train_loop(schedule)
+            if output is not None:
+                run.progress.evaluation_due = is_on(run.step, schedule.eval_interval)
+                self._work.act(self._train_actions, output)
+                self._work.report_loop(output)
+
+    def _evaluate_and_save(self, schedule: Schedule) -> None:
+        progress = self._run.progress
+        if schedule.eval_steps is not None:
+            progress.evaluation_due |= self._is_over(schedule) and not progress.evaluated
+            if progress.evaluation_due:
+                self._store.claim()
+                self._store.is_unsaved = True
+                self._evaluate(schedule.eval_steps)
+                progress.evaluation_due, progress.evaluated = False, True
+        must_save = schedule.saves_at_target or progress.stop_reason or self._ran_out(schedule)
+        is_last = self._is_over(schedule) and bool(must_save)
+        requested, self._save_requested = self._save_requested, False
+        self._store.save_if_due(is_last or requested)
+
+    def _evaluate(self, steps: int) -> dict[str, Any]:
+        run, store = self._run, self._store
+        put_generators_back = run.generators.hold()
+        try:
+            with self._reporter.recording("eval", run.clock):
+                output, statistics = self._work.evaluate(steps)
+                with store.acting_on_evaluation():
+                    self._work.act(self._eval_actions, output)
+                self._reporter.output("eval", run.step, output)
+                self._reporter.aside("eval", run.step, statistics)
+        finally:
+            put_generators_back()
+        run.result = store.metrics = output
+        return output
+
+    def _is_over(self, schedule: Schedule) -> bool:
+        run = self._run
+        return (
+            schedule.is_reached(run.step) or self._work.data_ended or bool(run.progress.stop_reason)
+        )
+
+    def _ran_out(self, schedule: Schedule) -> bool:
+        is_short = schedule.target is not None and not schedule.is_reached(self._run.step)
+        return is_short and self._work.data_ended and not self._run.progress.stop_reason
+
+    def _why_over(self, schedule: Schedule) -> str:
+        step, reason = self._run.step, self._run.progress.stop_reason
+        if reason:
+            return f"the run was stopped at step {step} ({reason}); clear_stop() lets it go on"
+        if schedule.is_reached(step):
+            return f"the run is already finished, at step {step} of {schedule.target}"
+        return f"the run is already finished, since its data ended at step {step}"
+
+    def _require_idle(self, name: str) -> None:
+        if self._running:
+            raise FailedPreconditionError(
+                f"{name} was called inside this controller's {self._running}. Call it afterwards."
+            )
+
+    @contextlib.contextmanager
+    def _call(self, name: str) -> Iterator[None]:
+        """Surrounds each public call. It ends here if the time limit pauses it."""
+        self._require_idle(name)
+        run = self._run
+        run.take_step_from_variable()
+        self._running, self._status = name, None
+        try:
+            with (
+                self._pause.listening(),
+                self._strategy.scope(),
+                _context.using(clock=run.clock, sink=None, supervision=None),
+                contextlib.closing(self._reporter),
+            ):
+                try:
+                    yield
+                    status: Status = "stopped" if run.progress.stop_reason else "finished"
+                except Paused:
+                    cause = "a signal" if self._pause.is_by_signal else "the time limit"
+                    logger.warning("Paused at step %d by %s.", run.step, cause)
+                    status = "time_limit"
+            self._status = status
+        finally:
+            self._running = None

@@ -1,0 +1,153 @@
+"""The state of `evaluate_continuously`, which follows a run from a folder of its own."""
+
+import contextlib
+import json
+import shutil
+import time
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from orbit_lite import _files, _state
+from orbit_lite._context import logger
+from orbit_lite.checkpoint import CheckpointManager
+from orbit_lite.checkpoint._checkpoint import restore_graph
+from orbit_lite.checkpoint._reading import Archive, open_checkpoint
+from orbit_lite.checkpoint._writing import STATE_FILE, Contents
+from orbit_lite.controller._pause import SignalsAndClock
+from orbit_lite.controller._reporting import Reporter
+from orbit_lite.controller._run_state import RunState
+from orbit_lite.errors import DamagedFileError, NotFoundError
+
+_POLL_SECONDS = 0.1
+_SCORE = "score.json"
+_HINT = "Use a new `eval_summary_dir`."
+
+
+class Follower:
+    def __init__(
+        self,
+        run: RunState,
+        reporter: Reporter,
+        manager: CheckpointManager,
+        restore: Callable[[Archive], None],
+        folder: Path,
+        clears_stop: bool,
+    ) -> None:
+        self._restore = restore
+        self._run = run
+        self._reporter = reporter
+        self._manager = manager
+        self._own_state = folder / "state"
+        self._best = folder / "best"
+        self._best_value: float | None = None
+        # The lineage and step of the checkpoint that was evaluated last.
+        self._last = (0, -1)
+        self._damaged: set[Any] = set()
+        run.progress.stop_reason = None
+        if (self._own_state / STATE_FILE).exists():
+            with open_checkpoint(self._own_state) as archive:
+                restore_graph(self._graph(), archive, hint=_HINT)
+                run.result = archive.result.read(None)
+                run.progress.stop_reason = None if clears_stop else archive.notes["stop"]
+                self._last = tuple(archive.notes["last"])
+        self._load_best()
+        for each in filter(Path.is_dir, [self._own_state, self._best]):
+            for leftover in _files.temporaries_in(each):
+                leftover.unlink()
+
+    def _graph(self) -> _state.Group:
+        """What the evaluator and its actions hold, less what each checkpoint brings."""
+        restored = {id(slot.target) for slot in self._run.slots()}
+        return _state.search(_state.Grouping(self._run.evaluation_objects()), restored).graph
+
+    def follow(
+        self,
+        evaluate: Callable[[], Mapping[str, Any]],
+        pause: SignalsAndClock,
+        timeout: float | None,
+        timeout_fn: Callable[[], bool] | None,
+    ) -> None:
+        idle_since = time.monotonic()
+        while not self._run.progress.stop_reason:
+            pause.check()
+            if (step := self._newest()) is not None:
+                self._visit(step, evaluate)
+                idle_since = time.monotonic()
+                continue
+            is_unbounded = timeout is None and timeout_fn is None
+            if not is_unbounded and time.monotonic() - idle_since >= (timeout or 0):
+                # The run may have saved its last step just before `timeout_fn` saw it end.
+                if (timeout_fn is None or timeout_fn()) and self._newest() is None:
+                    return
+                idle_since = time.monotonic()
+            time.sleep(_POLL_SECONDS)
+
+    def _newest(self) -> int | None:
+        """The newest checkpoint that is worth evaluating, if it is newer than the last."""
+        folder = self._manager._folder
+        for step in reversed(folder.steps()):
+            notes = folder.notes(step)
+            if (step, folder.signature(step)) not in self._damaged and not notes.get("paused"):
+                return step if not notes or _place(notes, step) > self._last else None
+        return None
+
+    def _visit(self, step: int, evaluate: Callable[[], Mapping[str, Any]]) -> None:
+        folder = self._manager._folder
+        signature = folder.signature(step)
+        with contextlib.ExitStack() as stack:
+            try:
+                archive = stack.enter_context(open_checkpoint(folder.path(step)))
+                self._restore(archive)
+            except NotFoundError:
+                return  # Pruned in favour of a newer one.
+            except DamagedFileError as error:
+                logger.warning("Passing over a damaged checkpoint. %s", error)
+                self._damaged.add((step, signature))
+                return
+            self._run.set_step(step)
+            if step < self._last[1]:  # The run has gone back.
+                self._reporter.set_aside_after(step)
+            output = evaluate()
+            self._reporter.sync()
+            if objective := self._manager._objective:
+                value = objective.read(output)
+                if objective.improves(value, self._best_value):
+                    self._keep_best(archive, {"step": step, **objective.describe(value)})
+        self._last = _place(archive.notes, step)
+        contents = Contents(self._graph(), self._run.storable_result())
+        contents.notes.update(last=self._last, stop=self._run.progress.stop_reason)
+        with _files.explained(f"make {self._own_state}"):
+            _files.make_folder(self._own_state)
+        contents.publish(self._own_state)
+
+    def _keep_best(self, archive: Archive, score: dict[str, Any]) -> None:
+        """The score goes into the copy itself, so that one rename changes both."""
+        with _files.explained(f"copy the best checkpoint to {self._best}"):
+            _files.make_folder(self._best)
+            with _files.replacing_by_name(self._best / STATE_FILE) as temporary:
+                with open(temporary, "xb") as copy:
+                    archive.file.seek(0)  # The path may have been pruned, but the file is open.
+                    shutil.copyfileobj(archive.file, copy)
+                with zipfile.ZipFile(temporary, "a") as copy_as_zip:
+                    copy_as_zip.writestr(_SCORE, json.dumps(score) + "\n")
+        self._load_best()
+
+    def _load_best(self) -> None:
+        objective = self._manager._objective
+        if objective is None or not (self._best / STATE_FILE).exists():
+            return
+        with open_checkpoint(self._best) as archive:
+            text = archive.read_member(_SCORE)
+        score = json.loads(text)
+        self._best_value = float(score["value"]) if score["metric"] == objective.metric else None
+        with (
+            _files.explained(f"write {self._best / _SCORE}"),
+            _files.replacing(self._best / _SCORE) as file,
+        ):
+            file.write(text)
+
+
+def _place(notes: Mapping[str, Any], step: int) -> tuple[int, int]:
+    return notes.get("lineage", 0), step

@@ -1,0 +1,96 @@
+"""Signals and the time limit, which pause a run between two steps."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from orbit_lite import _arguments, _context
+from orbit_lite.errors import InvalidArgumentError
+from orbit_lite.loops._supervision import Pause, Paused
+
+
+def _as_signals(stop_signals: Any) -> tuple[int, ...]:
+    _arguments.instance("stop_signals", stop_signals, Iterable)
+    catchable = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    numbers = [_arguments.integer("stop_signals", number) for number in stop_signals]
+    if refused := [number for number in numbers if number not in catchable]:
+        raise InvalidArgumentError(
+            f"`stop_signals` must be signals that a process can catch, but has {refused}."
+        )
+    return tuple(dict.fromkeys(numbers))
+
+
+class SignalsAndClock(Pause):
+    def __init__(self, stop_signals: Any, time_limit: float | None) -> None:
+        self._signals = _as_signals(stop_signals)
+        seconds = _arguments.optional_seconds("time_limit", time_limit)
+        self._received: list[int] = []
+        self._condition: Callable[[], bool] | None = None
+        if seconds is not None:
+            deadline = time.monotonic() + seconds
+            self.when(lambda: time.monotonic() >= deadline)
+
+    def when(self, condition: Callable[[], bool]) -> None:
+        self._condition, self.armed = condition, True
+
+    @property
+    def is_possible(self) -> bool:
+        return self.armed or bool(self._signals)
+
+    @property
+    def is_by_signal(self) -> bool:
+        return bool(self._received)
+
+    def is_due(self) -> bool:
+        return bool(self._received) or (self._condition is not None and self._condition())
+
+    def check(self) -> None:
+        if self.armed and self.is_due():
+            raise Paused
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Catches the stop signals, and raises for the first of them once the body is done."""
+        if threading.current_thread() is not threading.main_thread():
+            yield  # Python lets only the main thread handle signals.
+            return
+        process = os.getpid()
+        earlier: dict[int, Any] = {}
+
+        def put_back() -> None:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+        def handle(number: int, _: Any) -> None:
+            if os.getpid() == process:
+                self._receive(number)
+            else:  # A forked child, such as a pool's worker, must die as it would without us.
+                put_back()
+                signal.raise_signal(number)
+
+        try:
+            for number in self._signals:
+                earlier[number] = signal.signal(number, handle)
+            with _context.using(stop_signals=self._signals):
+                yield
+        finally:
+            put_back()
+            received, self._received = self._received, []
+            self.armed = self._condition is not None
+        if received:
+            raise (
+                KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+            )
+
+    def _receive(self, number: int) -> None:
+        if number == signal.SIGINT and number in self._received:
+            raise KeyboardInterrupt
+        self._received.append(number)
+        self.armed = True
+        if number == signal.SIGINT:
+            with contextlib.suppress(OSError):  # The handler may have interrupted `logging` itself.
+                os.write(2, b"Pausing. Interrupt again to stop at once, without saving.\n")

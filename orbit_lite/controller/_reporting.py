@@ -1,0 +1,181 @@
+"""Takes outputs and in-step summaries to the record and the other writers."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _arguments, _arrays, _context, _files, _outputs
+from orbit_lite._context import logger
+from orbit_lite._histogram import Histogram
+from orbit_lite.errors import InvalidTypeError, OrbitWarning
+from orbit_lite.loops._feed import Feed
+from orbit_lite.summary import Row, Writer
+from orbit_lite.summary._in_step import Sink
+from orbit_lite.summary._progress import ProgressLines
+from orbit_lite.summary._record import RecordFile
+from orbit_lite.summary._writer import Kind
+
+MAX_RECORDED_ARRAY = 64
+
+
+class Reporter:
+    def __init__(
+        self,
+        train_folder: Path | None,
+        eval_folder: Path | None,
+        interval: int | None,
+        writers: Iterable[Writer],
+        progress: bool,
+    ) -> None:
+        folders: dict[Kind, Path | None] = {"train": train_folder, "eval": eval_folder}
+        self._files = {kind: RecordFile(path, kind) for kind, path in folders.items() if path}
+        _arguments.instance("summary_writers", writers, Iterable)
+        self._writers = [_checked_writer(writer) for writer in writers]
+        self._has_users_writers = bool(self._writers)
+        if _arguments.flag("progress", progress):
+            self._writers.append(ProgressLines())
+        self._left_out: set[tuple[Kind, str]] = set()
+        self.sinks: dict[Kind, Sink | None] = {
+            kind: Sink(kind, interval, self._write) if self._records(kind) else None
+            for kind in folders
+        }
+
+    def _records(self, kind: Kind) -> bool:
+        return kind in self._files or self._has_users_writers
+
+    def output(self, kind: Kind, step: int, output: Mapping[str, Any]) -> None:
+        self._drain(kind, step)
+        values, left_out = {}, []
+        for name, value in _outputs.flatten(output):
+            recordable = _recordable(value)
+            if recordable is not None and name not in values:
+                values[name] = recordable
+            elif self._records(kind) and (kind, name) not in self._left_out:
+                self._left_out.add((kind, name))
+                left_out.append(name)
+        self._write(Row(kind, step, values))
+        if left_out:
+            warnings.warn(
+                f"Left out of the {kind} summaries, though still returned: "
+                f"{', '.join(map(repr, left_out))}. Summaries hold, each under a name of its own, "
+                f"real numbers and arrays of up to {MAX_RECORDED_ARRAY} of them.",
+                OrbitWarning,
+                stacklevel=2,
+            )
+
+    def aside(self, kind: Kind, step: int, values: Mapping[str, Any]) -> None:
+        """Records values that are no part of an output."""
+        if values:
+            self._write(Row(kind, step, values, in_step=True))
+
+    @contextlib.contextmanager
+    def recording(self, kind: Kind, clock: _context.Clock) -> Iterator[None]:
+        """Takes the summaries made inside. Those of finished steps are written whatever happens."""
+        try:
+            with _context.using(sink=self.sinks[kind]):
+                yield
+        finally:
+            self._drain(kind, clock.step)
+
+    def add(self, writer: Writer) -> None:
+        self._writers.append(writer)
+
+    def _drain(self, kind: Kind, step: int) -> None:
+        if sink := self.sinks[kind]:
+            sink.drain(step)
+
+    def discard(self, kind: Kind) -> None:
+        if sink := self.sinks[kind]:
+            sink.discard()
+
+    def _write(self, row: Row) -> None:
+        if row.kind in self._files:
+            self._files[row.kind].append(row)
+        for writer in self._writers:
+            writer.write(row)
+
+    def set_aside_after(self, step: int) -> None:
+        for file in self._files.values():
+            file.set_aside_after(step)
+
+    def start(self, step: int, target: int | None) -> None:
+        for writer in self._writers:
+            if hasattr(writer, "start"):
+                writer.start(step, target)
+
+    def sync(self) -> None:
+        for file in self._files.values():
+            file.sync()
+        for writer in self._writers:
+            if hasattr(writer, "flush"):
+                writer.flush()
+
+    @contextlib.contextmanager
+    def locked(self, owner: object) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for file in self._files.values():
+                stack.enter_context(_files.locked(file.path.parent, owner))
+            yield
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for file in self._files.values():
+                stack.callback(file.close)
+            self.sync()
+
+
+def _checked_writer(writer: Any) -> Writer:
+    if not callable(getattr(writer, "write", None)):
+        raise InvalidTypeError(
+            f"Each of `summary_writers` needs a method write(row), but {type(writer).__name__} has "
+            "none. See ol.summary.Writer."
+        )
+    return writer  # type: ignore[no-any-return]
+
+
+def _recordable(value: Any) -> Any:
+    if type(value) in (float, int, bool, Histogram):
+        return value
+    if isinstance(value, list | tuple):
+        if len(value) > MAX_RECORDED_ARRAY:
+            return None
+        items = [_recordable(item) for item in value]
+        return None if None in items else items
+    if _arrays.of(value) is None or np.prod(np.shape(value)) > MAX_RECORDED_ARRAY:
+        return None
+    array = _arrays.to_numpy(value)
+    rank = _arrays.category(array.dtype.name)
+    if rank not in (0, 1, 2):
+        return None
+    return (array.astype(np.float64) if rank == 2 else array).tolist()
+
+
+class InputWaitNotice:
+    """Says once that training mostly waits for its input, and on which stage."""
+
+    # Below these, the steps are so short that no change to the input would be worth making.
+    _LEAST_SECONDS = 0.05
+    _LEAST_SECONDS_PER_STEP = 1e-4
+
+    def __init__(self) -> None:
+        self._is_given = False
+
+    def after_loop(self, feed: Feed, fraction: float, seconds_waited: float, steps: int) -> None:
+        timed = [cursor for cursor in feed.cursors() if cursor.is_timing_stages]
+        stages = [stage for cursor in timed if (stage := cursor.slowest_stage())]
+        least = max(self._LEAST_SECONDS, self._LEAST_SECONDS_PER_STEP * steps)
+        if self._is_given or fraction <= 0.5 or seconds_waited < least:
+            return
+        if not timed and any([cursor.time_stages() for cursor in feed.cursors()]):  # noqa: C419
+            return  # The next loop will tell the stage.
+        self._is_given = True
+        advice = "; ".join(stages) or "Load ahead, with a loader's workers or Dataset.prefetch"
+        logger.warning(
+            "Training waits for its input %.0f%% of the time. %s.",
+            100 * fraction,
+            advice[0].upper() + advice[1:].rstrip("."),
+        )

@@ -1,0 +1,186 @@
+"""All that a controller saves beside the user's objects."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from orbit_lite import _arguments, _arrays, _nest, _state
+from orbit_lite._context import Clock
+from orbit_lite._state._generators import GlobalGenerators
+from orbit_lite.actions._conditions import Action, by_class_name
+from orbit_lite.checkpoint import Checkpoint
+from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError
+from orbit_lite.variable import Variable
+
+
+@attrs.define
+class Progress:
+    """How far the present step's work has come."""
+
+    # The first step of a loop that has not had its end.
+    loop_start: int | None = None
+    evaluation_due: bool = False
+    evaluated: bool = False
+    stop_reason: str | None = None
+
+
+class _ProgressSlot(_state.Slot):
+    incidental = True
+    target: "RunState"
+
+    def read(self) -> Any:
+        return attrs.asdict(self.target.progress)
+
+    def write(self, state: Any) -> None:
+        self.target.progress = Progress(**state)
+
+
+class _StepSlot(_state.Slot):
+    incidental = True
+
+    def read(self) -> Any:
+        return self.target.step
+
+    def write(self, state: Any) -> None:
+        self.target.step = state
+
+
+class _ClockVariable(Variable):
+    """The global step of a controller that counts for itself: a view of the clock."""
+
+    __slots__ = ("_clock",)
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    @property
+    def _value(self) -> Any:
+        return self._clock.read()
+
+    @_value.setter
+    def _value(self, step: int) -> None:
+        self._clock.step = step
+
+
+class RunClock(Clock):
+    __slots__ = ("counted_by",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Set while a trainer that runs its own loop counts the steps in a Variable.
+        self.counted_by: Variable | None = None
+
+    def read(self) -> Any:
+        return self.step if self.counted_by is None else int(self.counted_by.value)
+
+
+class RunState:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        trainer: Any,
+        evaluator: Any,
+        actions: Mapping[str, list[Action]],
+        global_step: Variable | None,
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.trainer = trainer
+        self.evaluator = evaluator
+        self._actions = actions
+        self.clock = RunClock()
+        self.users_step = _checked_step(global_step)
+        self.global_step = _ClockVariable(self.clock) if global_step is None else global_step
+        self.progress = Progress()
+        # The output of the latest evaluation.
+        self.result: dict[str, Any] = {}
+        # An error or an interrupt may have left a step half done.
+        self.is_torn = False
+        self.generators = GlobalGenerators()
+        self.take_step_from_variable()
+
+    @property
+    def step(self) -> int:
+        return self.clock.step
+
+    def set_step(self, step: int) -> None:
+        self.clock.step = step
+        self.global_step.assign(step)
+
+    def take_step_from_variable(self) -> None:
+        self.clock.step = _arguments.integer("global_step", self.global_step.value, minimum=0)
+
+    def require_counted(self, start: int, data_ended: bool) -> None:
+        """Checks that the user's steps added 1 each to their global step."""
+        counted = int(self.global_step.value)
+        if data_ended and counted == self.step + 1:  # It was added to before `next` failed.
+            self.global_step.assign(self.step)
+        elif counted != self.step:
+            raise FailedPreconditionError(
+                f"`global_step` went from {start} to {counted} over {self.step - start} steps, but "
+                f"should be {self.step}. Add exactly 1 to it in each step, or pass no "
+                "`global_step` and let the controller count."
+            )
+
+    def find(self) -> _state.Findings:
+        """Searches anew, since an object may have been replaced by another."""
+        own = _state.Grouping(
+            {"run": _state.Grouping({"step": _StepSlot(self.clock)}, optional=True)}
+        )
+        if self.trainer is not None:
+            own["run"].update(progress=_ProgressSlot(self), generators=self.generators)
+            own.update(trainer=self.trainer, **self.evaluation_objects("train_actions"))
+        return self.checkpoint._find(own)
+
+    def evaluation_objects(self, *more_actions: str) -> dict[str, Any]:
+        """These may be added to a run that began without them, and then start afresh."""
+        several = (
+            self.evaluator if isinstance(self.evaluator, dict) else {"evaluator": self.evaluator}
+        )
+        objects = {"evaluators": _state.Grouping(several, optional=True)}
+        for name in ("eval_actions", *more_actions):
+            objects[name] = _state.Grouping(by_class_name(self._actions[name]), optional=True)
+        return objects
+
+    def slots(self) -> list[_state.Slot]:
+        return self.find().slots
+
+    def hold_evaluators(self) -> _state.Undo:
+        found = _state.search(_state.Grouping({"evaluator": self.evaluator}))
+        return _state.hold_all(found.slots, lightly=True)
+
+    def begin_again(self, begin_hook: Callable[[], None]) -> None:
+        """Lets the hook of a paused loop set up what is not state, and undoes the rest."""
+        assert self.progress.loop_start is not None
+        step, put_back = self.step, _state.hold_all(self.slots())
+        try:
+            self.set_step(self.progress.loop_start)
+            begin_hook()
+        finally:
+            put_back()
+            self.set_step(step)
+
+    def storable_result(self) -> dict[str, Any]:
+        return _storable(self.result)  # type: ignore[no-any-return]
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _storable(item) for key, item in value.items() if type(key) in (str, int)}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_storable, value))
+    framework = _arrays.of(value)
+    is_array = framework is not None and framework.dtype_name(value) != "object"
+    return value if is_array or type(value) in _nest.SCALAR_TYPES else None
+
+
+def _checked_step(global_step: Variable | None) -> Variable | None:
+    if global_step is not None:
+        _arguments.instance("global_step", global_step, Variable)
+        framework = _arrays.of(global_step.value)
+        if framework is None or _arrays.category(framework.dtype_name(global_step.value)) != 1:
+            raise InvalidArgumentError(
+                f"`global_step` must hold an integer, but holds {_nest.describe(global_step.value)}"
+                ". Use ol.utils.create_global_step()."
+            )
+    return global_step

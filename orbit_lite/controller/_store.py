@@ -1,0 +1,260 @@
+"""A controller's dealings with its folders: restoring, saving, and going back."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orbit_lite import _state
+from orbit_lite._context import logger
+from orbit_lite.actions._non_finite import RollbackOnNonFinite, RollbackRequest
+from orbit_lite.checkpoint import CheckpointManager
+from orbit_lite.checkpoint._checkpoint import restore_graph
+from orbit_lite.checkpoint._folder import Folder
+from orbit_lite.checkpoint._manager import Client
+from orbit_lite.checkpoint._reading import Archive, open_checkpoint
+from orbit_lite.checkpoint._writing import Contents
+from orbit_lite.controller._reporting import Reporter
+from orbit_lite.controller._run_state import Progress, RunState
+from orbit_lite.controller._schedule import is_on
+from orbit_lite.controller._watch import Watch
+from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError, NonFiniteError
+from orbit_lite.loops._feed import Feed
+from orbit_lite.loops._supervision import Paused
+
+_HINT = 'Use a new directory, or Controller(restore="partial") to skip what does not fit.'
+
+
+class Store(Client):
+    """Also serves a run with no manager, which has rows to look after but nothing to save."""
+
+    def __init__(
+        self,
+        run: RunState,
+        reporter: Reporter,
+        manager: CheckpointManager | None,
+        in_background: bool,
+        restore: str,
+    ) -> None:
+        super().__init__(run.checkpoint)
+        self._run = run
+        self._reporter = reporter
+        self.manager = manager
+        self.in_background = in_background
+        self._partial = restore == "partial"
+        self.interval = None if manager is None else manager._interval
+        self.watch = Watch(None)
+        self._has_claimed = self._has_trained = False
+        self._saved_at = time.monotonic()
+        self._notes: dict[str, Any] = {}
+        # Rises when the run goes back, so that an evaluator can tell a step's second coming.
+        self._lineage = 0
+        self._rolls_back = run.trainer is not None and any(map(_is_rollback, run.slots()))
+        if manager is None and (in_background or self._rolls_back):
+            needy = "`enable_async_checkpointing`" if in_background else "RollbackOnNonFinite"
+            raise InvalidArgumentError(f"{needy} needs a `checkpoint_manager`. Pass one.")
+        if manager is not None:
+            manager._restore_newest(self)
+            if run.trainer is not None:
+                manager._client = self
+                self.watch = Watch(run.find)
+
+    def restore(self, archive: Archive) -> None:
+        run = self._run
+        result = archive.result.read(None)
+        progress, run.progress = run.progress, Progress()
+        try:
+            restore_graph(run.find().graph, archive, partial=self._partial, hint=_HINT)
+        except BaseException:
+            run.progress = progress
+            raise
+        if "step" in archive.notes:
+            run.set_step(archive.notes["step"])
+        run.take_step_from_variable()
+        run.is_torn = False
+        if run.trainer is not None:
+            run.result = result or {}
+        self.is_unsaved = archive.notes.get("paused", False)
+        self.metrics, self._has_claimed, self._has_trained = None, False, False
+        self._lineage = archive.notes.get("lineage", 0)
+
+    def restore_from(self, path: Path | None) -> Path | None:
+        if path is None:
+            return self.required_manager("restore_checkpoint()")._restore_newest(self)
+        seen = {} if self.manager is None else self.manager._folder.signatures()
+        with open_checkpoint(path) as archive:
+            self.restore(archive)
+        self.seen = seen
+        # It may be another run's, which this folder does not hold.
+        self.is_unsaved |= self.manager is None or not _is_inside(path, self.manager.directory)
+        return path
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._reporter.locked(self))
+            if self.manager is not None:
+                stack.enter_context(self.manager._locked(self))
+            yield
+
+    def claim(self) -> None:
+        """Makes the present step the run's last, by setting aside all that came later."""
+        if self._has_claimed:
+            return
+        step = self._run.step
+        if self.manager is not None:
+            self.manager._set_damaged_aside()
+            folder = self.manager._folder
+            # The newest goes first, so that a kill leaves a run that is merely shorter.
+            for later in reversed([other for other in folder.steps() if other > step]):
+                self._lineage = max(self._lineage, folder.notes(later).get("lineage", 0) + 1)
+                logger.warning("Going on from step %d. Moved %s.", step, folder.set_aside(later))
+        self._reporter.set_aside_after(step)
+        self._has_claimed = True
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Surrounds a call that trains."""
+        run, manager = self._run, self.manager
+        with self.locked():
+            if run.is_torn:
+                run.is_torn = False
+                logger.warning(
+                    "The last call ended abruptly after step %d, perhaps with a step half done. "
+                    "Going on from there; for the exact run, call restore_checkpoint() first.",
+                    run.step,
+                )
+            if manager and not self.damaged and manager._folder.steps()[-1:] == [run.step]:
+                manager._prune()  # A kill may have cut it short.
+            self.watch.before_call()
+            yield
+            self.watch.after_call()
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Surrounds a training loop. If that raises, the state is not fit to save."""
+        if not self._has_trained:
+            self.claim()
+            self._check_saveable()
+            if self.manager and self._rolls_back and self.pinned_step(self.manager._folder) is None:
+                self.save(anchor=True)
+        step, metrics = self._run.step, self.metrics
+        self._run.is_torn, self.is_unsaved, self.metrics = True, True, None
+        try:
+            yield
+        except Paused:
+            self._run.is_torn = False
+            raise
+        if self._run.step == step:  # The data had ended.
+            self.metrics = metrics
+        self.watch.after_loop()
+        if not self._has_trained:
+            self._check_saveable()  # Some state exists only after a step.
+        self._run.is_torn, self._has_trained = False, True
+
+    @contextlib.contextmanager
+    def acting_on_evaluation(self) -> Iterator[None]:
+        was_torn, self._run.is_torn = self._run.is_torn, True
+        self.watch.after_evaluation()
+        yield
+        self.watch.after_actions()
+        self._run.is_torn = was_torn
+
+    def save_paused(self) -> None:
+        if self.manager is not None and self.is_unsaved and self._run.step:
+            self.save(paused=True)
+
+    def save_if_due(self, is_wanted: bool) -> None:
+        manager, step = self.manager, self._run.step
+        if manager is None:
+            return
+        is_best = self.metrics is not None and manager._is_new_best(self.metrics)
+        is_late = manager._seconds is not None and (
+            time.monotonic() - self._saved_at >= manager._seconds
+        )
+        is_loop_end = step > 0 and self._run.progress.loop_start is None
+        is_due = is_loop_end and (is_on(step, self.interval) or is_late)
+        if self.is_unsaved and (is_wanted or is_best or is_due):
+            self.save()
+
+    def save(self, **notes: bool) -> Path:
+        manager = self.required_manager("save_checkpoint()")
+        self._notes = notes
+        try:
+            path = manager.save(self._run.step)
+        finally:
+            self._notes = {}
+        self._saved_at = time.monotonic()
+        return path
+
+    def capture(self, step: int) -> Contents:
+        run = self._run
+        assert self.manager is not None
+        if run.is_torn:
+            raise FailedPreconditionError(
+                "Cannot save: the last call ended in the middle of a step or a loop's end, so the "
+                "state may be half changed. Call restore_checkpoint(), or train on."
+            )
+        self.claim()
+        graph = run.find().graph
+        self.watch.require_same_state(graph)
+        contents = Contents(graph, run.storable_result())
+        is_whole = run.progress.loop_start is None and not run.progress.evaluation_due
+        was_anchor = self.manager._folder.notes(step).get("anchor", False)
+        contents.notes.update(
+            paused=self._notes.get("paused", False),
+            anchor=self._notes.get(
+                "anchor", was_anchor or (is_whole and is_on(step, self.interval))
+            ),
+            lineage=self._lineage,
+        )
+        self._reporter.sync()
+        return contents
+
+    def _check_saveable(self) -> None:
+        """Finds what no checkpoint can hold at the start of a run, not hours into it."""
+        if self.manager is not None:
+            Contents(self._run.find().graph)
+
+    def pinned_step(self, folder: Folder) -> int | None:
+        if not self._rolls_back:
+            return None
+        return next((s for s in reversed(folder.steps()) if folder.notes(s).get("anchor")), None)
+
+    def roll_back(self, request: RollbackRequest) -> None:
+        """A kill before the closing save only makes the run come the same way again."""
+        manager = self.required_manager("RollbackOnNonFinite")
+        manager._wait()
+        anchor = self.pinned_step(manager._folder)
+        if anchor is None:
+            raise NonFiniteError(
+                f"{request.finding}, and {manager.directory} has no checkpoint to roll back to."
+            ) from request
+        slots = self._run.slots()
+        keep_counts = _state.hold_all(filter(_is_rollback, slots))
+        with contextlib.ExitStack() as stack:
+            for slot in slots:
+                if isinstance(slot, Feed) and slot.name == "train_dataset":
+                    stack.enter_context(slot.pinned())
+            self.restore(stack.enter_context(open_checkpoint(manager._folder.path(anchor))))
+        keep_counts()
+        logger.warning(
+            "%s. Rolled back to step %d, skipping the data since.", request.finding, anchor
+        )
+        self.claim()
+        self._reporter.aside("train", anchor, {"rollbacks": request.count})
+        self.save(anchor=True)
+
+    def required_manager(self, needy: str) -> CheckpointManager:
+        if self.manager is None:
+            raise FailedPreconditionError(f"{needy} needs a `checkpoint_manager`. Pass one.")
+        return self.manager
+
+
+def _is_rollback(slot: _state.Slot) -> bool:
+    return isinstance(slot.target, RollbackOnNonFinite)
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())

@@ -1,0 +1,3 @@
+"""The inner loop. Nothing here is public."""
+
+__all__: list[str] = []

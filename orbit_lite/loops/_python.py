@@ -1,0 +1,85 @@
+"""Runs steps in Python, and tells the end of the data from a stray StopIteration."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from orbit_lite._context import Clock
+from orbit_lite.errors import InvalidArgumentError, OrbitWarning
+from orbit_lite.loops._feed import Feed
+from orbit_lite.loops._supervision import Pause
+
+
+def run_steps(
+    step: Callable[[Any], Any],
+    feed: Feed,
+    counter: Clock,
+    count: int,
+    pause: Pause,
+    consume: Callable[[Any], None] | None = None,
+) -> None:
+    """Runs `count` steps (-1: all), or fewer if the data ends or a pause is due.
+
+    `counter` counts them, and `consume` gets each one's outputs.
+    """
+    first = counter.step + 1
+    numbers: Iterable[int] = itertools.count(first) if count < 0 else range(first, first + count)
+    iterators, tally = feed.iterators(), feed.tally
+    for number in numbers:
+        taken = tally.taken
+        try:
+            outputs = step(iterators)
+        except (StopIteration, RuntimeError) as error:
+            if not _is_end_of(feed, error):
+                raise
+            end_data(feed, tally.taken - taken)
+            return
+        if tally.attention:
+            # The step caught the end itself. With a batch in hand, it still counts.
+            if tally.taken == taken and _has_hit_end(feed):
+                end_data(feed, 0)
+                return
+            iterators = feed.iterators()
+        if consume is not None:
+            consume(outputs)
+        del outputs
+        counter.step = number
+        if pause.armed and pause.is_due():
+            return
+
+
+def _has_hit_end(feed: Feed) -> bool:
+    return any(cursor.hit_end for cursor in feed.cursors())
+
+
+def _is_end_of(feed: Feed, error: Exception) -> bool:
+    # A generator expression that calls `next` turns StopIteration into a RuntimeError.
+    cause = error.__cause__ if type(error) is RuntimeError else error
+    return isinstance(cause, StopIteration) and _has_hit_end(feed)
+
+
+def end_data(feed: Feed, batches_lost: int) -> None:
+    """Notes that a step could not get its data, after it had taken `batches_lost` batches."""
+    feed.ended = True
+    if feed.tally.must_end:
+        _require_all_ended(feed, feed.tally.taken - batches_lost)
+    if batches_lost:
+        warnings.warn(
+            f"`{feed.name}` ended in a step that had already taken {batches_lost} "
+            f"batch{'es' * (batches_lost > 1)}. That step is not counted. Make the data a whole "
+            "number of steps, or catch StopIteration in the step to use what is left.",
+            OrbitWarning,
+            stacklevel=2,
+        )
+
+
+def _require_all_ended(feed: Feed, taken_before_step: int) -> None:
+    ended = next(cursor for cursor in feed.cursors() if cursor.hit_end)
+    for cursor in feed.cursors():
+        if not cursor.hit_end and (cursor.last_taken > taken_before_step or cursor.has_more()):
+            raise InvalidArgumentError(
+                f"`{ended.name}` has ended, but `{cursor.name}` still has data, which an "
+                "evaluation of -1 steps would leave out. Give each its own evaluator, or give a "
+                "number of steps."
+            )

@@ -1,0 +1,51 @@
+"""What a controller and the standard runner that it calls tell each other, through the context."""
+
+from collections.abc import Callable
+
+from orbit_lite._histogram import Histogram
+from orbit_lite.errors import StrayStopIterationError
+
+
+class Paused(BaseException):
+    """Unwinds from a runner to its controller, past any `except Exception` in between."""
+
+
+class Pause:
+    """Never due. The loop tests `armed` after each step, and only then calls `is_due`."""
+
+    armed = False
+
+    def is_due(self) -> bool:
+        return False
+
+
+class Supervision:
+    """One call of a runner's `train` or `evaluate`."""
+
+    def __init__(self, runner: object, pause: Pause) -> None:
+        self.runner = runner
+        self.pause = pause
+        # A loop that was paused began at an earlier step, and has its own way to begin again.
+        self.loop_start: int | None = None
+        self.begin: Callable[[Callable[[], None]], None] = lambda hook: hook()
+        # Filled in by a standard runner.
+        self.steps: int | None = None
+        self.seconds_waited: float | None = None
+        self.statistics: dict[str, Histogram] = {}
+
+
+class NoStrayStop:
+    """A class, since `contextmanager` would turn the error back into the StopIteration."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, StopIteration):
+            raise StrayStopIterationError(
+                f"{self._where} raised StopIteration, and not because the dataset ended. Only the "
+                "iterator that a step is given can end a loop. The cause above shows the `next`."
+            ) from error

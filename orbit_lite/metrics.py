@@ -1,0 +1,106 @@
+"""Running totals whose result does not depend on how the data was cut into batches."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _arrays, _nest
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, StateMismatchError
+
+__all__ = ["Mean", "Sum"]
+
+
+class _Metric:
+    def __init__(self) -> None:
+        self._total = 0.0
+        self._weight = 0.0
+        # Updates whose values a device is still computing. They are added in order, whenever they
+        # arrive, so that timing cannot change a bit of the totals.
+        self._pending: collections.deque[list[_arrays.Fetch]] = collections.deque()
+
+    def update(self, values: Any, weights: Any = None) -> None:
+        """Adds a number or an array of them. `weights` go with the leading axes of `values`."""
+        if weights is None and not self._pending:
+            if type(values) is float or type(values) is int:
+                self._total += values
+                self._weight += 1
+                return
+            if isinstance(values, np.ndarray | np.floating) and values.dtype.kind in "biuf":
+                self._add(values)
+                return
+        arrays = [_real_array("values", values)]
+        if weights is not None:
+            arrays.append(_real_array("weights", weights))
+            _check_weights(np.shape(arrays[0]), np.shape(arrays[1]))
+        self._pending.append([(_arrays.of(a) or _arrays.NUMPY).fetch(a) for a in arrays])
+        self._settle(wait=False)
+
+    def reset(self) -> None:
+        self._total = self._weight = 0.0
+        self._pending.clear()
+
+    def state_dict(self) -> dict[str, float]:
+        self._settle(wait=True)
+        return {"total": self._total, "weight": self._weight}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or state.keys() != {"total", "weight"}:
+            raise StateMismatchError(
+                f"A metric's state has a total and a weight, but this is {_nest.describe(state)}."
+            )
+        self._total, self._weight = float(state["total"]), float(state["weight"])
+        self._pending.clear()
+
+    def _settle(self, wait: bool) -> None:
+        while self._pending and (wait or all(fetch.ready() for fetch in self._pending[0])):
+            self._add(*(fetch.result() for fetch in self._pending.popleft()))
+
+    def _add(self, values: Any, weights: Any = None) -> None:
+        if weights is None:
+            self._total += float(np.add.reduce(values, axis=None, dtype=np.float64))
+            self._weight += values.size
+            return
+        weights = weights.astype(np.float64).reshape(
+            weights.shape + (1,) * (values.ndim - weights.ndim)
+        )
+        weights = np.broadcast_to(weights, values.shape)
+        self._total += float((np.where(weights != 0, values.astype(np.float64), 0) * weights).sum())
+        self._weight += float(weights.sum())
+
+
+class Mean(_Metric):
+    """The weighted mean of all values since the last reset. With none, it is NaN."""
+
+    def result(self) -> float:
+        self._settle(wait=True)
+        return self._total / self._weight if self._weight else math.nan
+
+
+class Sum(_Metric):
+    """The weighted sum of all values since the last reset."""
+
+    def result(self) -> float:
+        self._settle(wait=True)
+        return self._total
+
+
+def _real_array(name: str, given: Any) -> Any:
+    array = given if _arrays.of(given) else np.asarray(given)
+    framework = _arrays.of(array) or _arrays.NUMPY
+    if _arrays.category(framework.dtype_name(array)) not in (0, 1, 2):
+        raise InvalidTypeError(
+            f"A metric's `{name}` must be real numbers, but are {_nest.describe(given)}."
+        )
+    return array
+
+
+def _check_weights(shape: tuple[int, ...], weights_shape: tuple[int, ...]) -> None:
+    sizes = zip(weights_shape, shape, strict=False)
+    if len(weights_shape) > len(shape) or any(ours not in (1, theirs) for ours, theirs in sizes):
+        raise InvalidArgumentError(
+            f"Weights of shape {tuple(weights_shape)} do not fit values of shape {tuple(shape)}. "
+            "Give one weight for each value, for each row, or for all."
+        )

@@ -1,0 +1,271 @@
+"""Trainers and evaluators made of hooks, with the inner loop supplied."""
+
+import abc
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from orbit_lite import _arguments, _context, _nest, _state
+from orbit_lite._context import Clock
+from orbit_lite._outputs import is_flag
+from orbit_lite._state._generators import GeneratorSlot
+from orbit_lite.errors import FailedPreconditionError, OrbitWarning, OutOfDataError
+from orbit_lite.loops._feed import Feed
+from orbit_lite.loops._python import run_steps
+from orbit_lite.loops._supervision import NoStrayStop, Pause, Paused, Supervision
+from orbit_lite.runner import AbstractEvaluator, AbstractTrainer
+
+__all__ = [
+    "StandardEvaluator",
+    "StandardEvaluatorOptions",
+    "StandardTrainer",
+    "StandardTrainerOptions",
+]
+
+_NO_PAUSE = Pause()
+
+
+@attrs.frozen(kw_only=True)
+class StandardTrainerOptions:
+    """How a `StandardTrainer` runs its steps.
+
+    Args:
+        use_while_loop: A loop's steps run as one unit, with no stop checks or timing between them.
+        use_summary_optimization: Lets a compiled step skip its summaries on steps that do not
+            record. The results are the same either way.
+    """
+
+    use_while_loop: bool = attrs.field(default=False, validator=is_flag)
+    use_summary_optimization: bool = attrs.field(default=False, validator=is_flag)
+
+
+@attrs.frozen(kw_only=True)
+class StandardEvaluatorOptions:
+    """How a `StandardEvaluator` runs its steps.
+
+    Args:
+        use_while_loop: The steps run as one unit, with no stop checks or timing between them.
+        recreate_iterator_for_each_eval: If false, each evaluation goes on where the last stopped.
+    """
+
+    use_while_loop: bool = attrs.field(default=False, validator=is_flag)
+    recreate_iterator_for_each_eval: bool = attrs.field(default=True, validator=is_flag)
+
+
+class _InnerLoop(_context.Opaque):
+    """The part of a standard runner that the state search must not see."""
+
+    def __init__(self, name: str, dataset: Any, options: Any, options_class: type) -> None:
+        self.options = options_class() if options is None else options
+        _arguments.instance("options", self.options, options_class)
+        self.feed = Feed(name, dataset, timed=not self.options.use_while_loop)
+
+    @contextlib.contextmanager
+    def running(self, runner: Any, clock: Clock) -> Iterator[tuple[Supervision, Clock]]:
+        """Takes up the controller's supervision and clock. Called directly, it uses `clock`."""
+        context = _context.current()
+        supervision = context.supervision
+        if supervision is not None and supervision.runner is runner and context.clock:
+            clock = context.clock
+        else:
+            supervision = Supervision(None, _NO_PAUSE)
+        generators = functools.cache(lambda: _generators_of(runner))
+        with _context.using(clock=clock, supervision=None, generators=generators):
+            yield supervision, clock
+
+    def run(
+        self, step: Any, counter: Clock, count: int, supervision: Supervision, **more: Any
+    ) -> bool:
+        """Runs the steps, and returns whether a pause cut them short."""
+        feed, first = self.feed, counter.step
+        feed.ended, feed.tally.seconds_waited = False, 0.0
+        pause = _NO_PAUSE if self.options.use_while_loop else supervision.pause
+        try:
+            run_steps(step, feed, counter, count, pause, **more)
+        finally:
+            supervision.steps = (supervision.steps or 0) + counter.step - first
+            supervision.seconds_waited = feed.tally.seconds_waited if feed.timed else None
+        return counter.step - first != count and not feed.ended
+
+
+def _generators_of(runner: Any) -> dict[str, _state.Slot]:
+    slots = _state.slots_of(runner._found_state())
+    return {
+        f"the '{_nest.format_path(path)}'": slot
+        for slot, path in slots.items()
+        if isinstance(slot, GeneratorSlot)
+    }
+
+
+def _inner_loop(runner: Any, attribute: str, base: str) -> _InnerLoop:
+    loop: _InnerLoop | None = vars(runner).get(attribute)
+    if loop is None:
+        raise FailedPreconditionError(
+            f"{type(runner).__name__} has no dataset. Its __init__ must call "
+            f"{base}.__init__(self, dataset)."
+        )
+    return loop
+
+
+def _outer_step(default: int) -> int:
+    clock = _context.current().clock
+    return default if clock is None else int(clock.read())
+
+
+class StandardTrainer(AbstractTrainer):
+    """A trainer made of `train_loop_begin`, `train_step` and `train_loop_end`.
+
+    Args:
+        train_dataset: An iterable of batches, a function that returns one, or a dict of those.
+        options: How the steps are run.
+    """
+
+    def __init__(self, train_dataset: Any, options: StandardTrainerOptions | None = None) -> None:
+        self.__loop = _InnerLoop("train_dataset", train_dataset, options, StandardTrainerOptions)
+
+    def train_loop_begin(self) -> None:
+        """Called before each loop. The place to reset metrics."""
+
+    @abc.abstractmethod
+    def train_step(self, iterator: Any) -> Any:
+        """One step, which takes its batches with `next(iterator)`."""
+
+    def train_loop_end(self) -> Any:
+        """Called after each loop in which a step finished. Returns the loop's output."""
+
+    @property
+    def train_dataset(self) -> Any:
+        """Setting it drops the iterator."""
+        return self._training.feed.dataset
+
+    @train_dataset.setter
+    def train_dataset(self, dataset: Any) -> None:
+        self._training.feed.replace(dataset)
+
+    def train(self, num_steps: int) -> Any:
+        """Runs one loop (-1: until the data ends), and returns what `train_loop_end` does."""
+        count = _arguments.integer("num_steps", num_steps, minimum=-1)
+        loop, feed = self._training, self._training.feed
+        with (
+            loop.running(self, Clock(_outer_step(feed.steps))) as (supervision, clock),
+            NoStrayStop("A training step or hook"),
+        ):
+            start = clock.step if supervision.loop_start is None else supervision.loop_start
+            if count:
+                supervision.begin(self.train_loop_begin)
+                try:
+                    clock.in_step = True
+                    if loop.run(self.train_step, clock, count, supervision):
+                        raise Paused
+                finally:
+                    clock.in_step, feed.steps = False, clock.step
+            ended_early = feed.ended and count > 0
+            output = self.train_loop_end() if clock.step > start else None
+        if ended_early and supervision.runner is None:
+            raise OutOfDataError(
+                f"`train_dataset` ended after {supervision.steps} of {count} steps. Repeat the "
+                "data, or pass -1 to train until it ends."
+            )
+        return output
+
+    @property
+    def _training(self) -> _InnerLoop:
+        return _inner_loop(self, "_StandardTrainer__loop", "StandardTrainer")
+
+    def _state_extras(self) -> dict[str, Any]:
+        return {**super()._state_extras(), "train_dataset": self._training.feed}
+
+
+class StandardEvaluator(AbstractEvaluator):
+    """An evaluator made of `eval_begin`, `eval_step`, `eval_reduce` and `eval_end`.
+
+    Args:
+        eval_dataset: An iterable of batches, a function that returns one, or a dict of those.
+        options: How the steps are run.
+    """
+
+    def __init__(self, eval_dataset: Any, options: StandardEvaluatorOptions | None = None) -> None:
+        self.__loop = _InnerLoop("eval_dataset", eval_dataset, options, StandardEvaluatorOptions)
+
+    def eval_begin(self) -> Any:
+        """Called before each evaluation. Returns the first state for `eval_reduce`."""
+
+    @abc.abstractmethod
+    def eval_step(self, iterator: Any) -> Any:
+        """One step, which takes its batches with `next(iterator)`. Returns its outputs."""
+
+    def eval_reduce(self, state: Any, outputs: Any) -> Any:
+        """Called with each step's outputs. Returns the next state."""
+        return state
+
+    def eval_end(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the evaluation's output. Its argument is the last state, unless that is None."""
+
+    @property
+    def eval_dataset(self) -> Any:
+        """Setting it drops the iterator."""
+        return self._evaluation.feed.dataset
+
+    @eval_dataset.setter
+    def eval_dataset(self, dataset: Any) -> None:
+        self._evaluation.feed.replace(dataset)
+
+    def evaluate(self, num_steps: int = -1) -> Any:
+        """Runs one evaluation (-1: until the data ends), and returns what `eval_end` does."""
+        count = _arguments.evaluation_steps("num_steps", num_steps)
+        loop, feed, counter = self._evaluation, self._evaluation.feed, Clock()
+        recreates = loop.options.recreate_iterator_for_each_eval
+        own_clock = Clock(_outer_step(self._trained_steps()))
+        with (
+            loop.running(self, own_clock) as (supervision, _),
+            NoStrayStop("An evaluation step or hook"),
+        ):
+            state = self.eval_begin()
+
+            def reduce(outputs: Any) -> None:
+                nonlocal state
+                state = self.eval_reduce(state, outputs)
+
+            try:
+                feed.require_end(count < 0)
+                is_paused = loop.run(self.eval_step, counter, count, supervision, consume=reduce)
+            finally:
+                supervision.statistics = feed.take_statistics()
+                if recreates:
+                    feed.drop_iterators()
+            if not is_paused:
+                _check_enough_data(counter.step, count, recreates)
+            output = self.eval_end() if state is None else self.eval_end(state)
+        if is_paused:
+            raise Paused
+        return output
+
+    def _trained_steps(self) -> int:
+        return self._training.feed.steps if isinstance(self, StandardTrainer) else 0
+
+    @property
+    def _evaluation(self) -> _InnerLoop:
+        return _inner_loop(self, "_StandardEvaluator__loop", "StandardEvaluator")
+
+    def _state_extras(self) -> dict[str, Any]:
+        extras = super()._state_extras()
+        if not self._evaluation.options.recreate_iterator_for_each_eval:
+            extras["eval_dataset"] = self._evaluation.feed
+        return extras
+
+
+def _check_enough_data(done: int, asked: int, recreates: bool) -> None:
+    if not done:
+        fix = "Check that it is not empty" if recreates else "Its iterator is kept, so repeat it"
+        raise OutOfDataError(f"The evaluation got no data from `eval_dataset`. {fix}.")
+    if done < asked:
+        warnings.warn(
+            f"The evaluation asked for {asked} steps, but `eval_dataset` ended after {done}, so "
+            "the result covers those. Pass -1 to evaluate all the data.",
+            OrbitWarning,
+            stacklevel=3,
+        )

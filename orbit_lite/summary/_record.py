@@ -1,0 +1,173 @@
+"""`train.jsonl` and `eval.jsonl`: writing, cutting back and reading. See docs/formats.md."""
+
+import codecs
+import contextlib
+import errno
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, get_args
+
+import attrs
+
+from orbit_lite import _files
+from orbit_lite._histogram import Histogram
+from orbit_lite.errors import DamagedFileError, NotFoundError
+from orbit_lite.summary._writer import Kind, Row
+
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_LEADING_STEP = re.compile(rb'\{"step": (\d+),')
+_TAIL_BLOCK = 2**16
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, list | tuple):
+        return [_encode(item) for item in value]
+    if isinstance(value, Histogram):
+        return {name: _encode(field) for name, field in attrs.asdict(value, recurse=False).items()}
+    return value
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, str):
+        return _NON_FINITE[value]
+    if isinstance(value, list):
+        return [_decode(item) for item in value]
+    if isinstance(value, dict):
+        fields = {name: _decode(field) for name, field in value.items()}
+        fields["buckets"] = tuple(map(tuple, fields["buckets"]))
+        return Histogram(**fields)
+    return value
+
+
+def _parse(line: bytes) -> tuple[int, dict[str, Any]] | None:
+    try:
+        row = json.loads(line)
+        values = {name: _decode(value) for name, value in row["values"].items()}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+    return (row["step"], values) if type(row.get("step")) is int else None
+
+
+def _bad_line(path: Path, number: int) -> DamagedFileError:
+    return DamagedFileError(
+        f"Line {number} of {path} is not a summary row, which is one JSON object in UTF-8 with a "
+        '"step" and "values". Mend or remove that line.'
+    )
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.removeprefix(codecs.BOM_UTF8).strip():
+                yield number, line
+
+
+def rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    with _files.explained(f"read {path}"):
+        for number, line in _lines(path):
+            if row := _parse(line):
+                yield row
+            elif line.endswith(b"\n"):  # Otherwise a kill tore it, or a live run is writing it.
+                raise _bad_line(path, number)
+
+
+def read(directory: _files.PathLike) -> dict[str, list[tuple[int, Any]]]:
+    """Returns `{"train/loss": [(step, value), ...], ...}`, in order of step, each step once."""
+    folder = _files.as_path("directory", directory)
+    if not folder.is_dir():
+        raise NotFoundError(errno.ENOENT, f"There is no folder {folder}. Pass a `summary_dir`.")
+    series: dict[str, dict[int, Any]] = {}
+    for kind in get_args(Kind):
+        path = folder / f"{kind}.jsonl"
+        for step, values in rows(path) if path.exists() else ():
+            for name, value in values.items():
+                series.setdefault(f"{kind}/{name}", {})[step] = value
+    return {name: sorted(points.items()) for name, points in series.items()}
+
+
+class RecordFile:
+    """One of the two files. It is open only from a write to the next `close`."""
+
+    def __init__(self, folder: Path, kind: Kind) -> None:
+        self.path = folder / f"{kind}.jsonl"
+        self._file: BinaryIO | None = None
+        self._is_synced = True
+
+    def append(self, row: Row) -> None:
+        values = {name: _encode(value) for name, value in row.values.items()}
+        line = json.dumps({"step": row.step, "values": values}, allow_nan=False)
+        try:
+            file = self._file or self._open()
+            self._is_synced = False
+            file.write(f"{line}\n".encode())
+            file.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                self.close()  # The next write then mends a torn line.
+            with _files.explained(f"write to {self.path}"):
+                raise
+
+    def sync(self) -> None:
+        if not self._is_synced:
+            with _files.explained(f"sync {self.path}"):
+                _files.sync(self.path)
+            self._is_synced = True
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _open(self) -> BinaryIO:
+        _files.make_folder(self.path.parent)
+        is_new = not self.path.exists()
+        self._file = open(self.path, "a+b")  # noqa: SIM115
+        if is_new:
+            _files.sync(self.path.parent)
+        _mend_last_line(self._file)
+        return self._file
+
+    def set_aside_after(self, step: int) -> None:
+        """Moves the rows of later steps to a file of their own. Needs the folder's lock."""
+        self.close()
+        if not self.path.exists():
+            return
+        with _files.explained(f"set the rows after step {step} of {self.path} aside"):
+            self._open()
+            self.close()
+            later = {n for n, line in _lines(self.path) if self._step_of(n, line) > step}
+            if not later:
+                return
+            aside = _files.place_aside(self.path.parent, self.path.stem, self.path.suffix)
+            for target, takes_later in [(aside, True), (self.path, False)]:
+                with _files.replacing(target) as file:
+                    for number, line in _lines(self.path):
+                        if (number in later) == takes_later:
+                            file.write(line)
+
+    def _step_of(self, number: int, line: bytes) -> int:
+        if match := _LEADING_STEP.match(line):
+            return int(match[1])
+        if row := _parse(line):
+            return row[0]
+        raise _bad_line(self.path, number)
+
+
+def _mend_last_line(file: BinaryIO) -> None:
+    """Ends a last line that is whole, and drops one that is torn."""
+    end = file.seek(0, os.SEEK_END)
+    tail = b""
+    while len(tail) < end and b"\n" not in tail:
+        file.seek(max(0, end - 2 * len(tail) - _TAIL_BLOCK))
+        tail = file.read(end - file.tell())
+    if unended := tail.rpartition(b"\n")[2]:
+        if _parse(unended):
+            file.write(b"\n")
+        else:
+            file.truncate(end - len(unended))

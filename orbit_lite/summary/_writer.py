@@ -1,0 +1,36 @@
+"""The interface of everything that takes summaries."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol, TypeAlias
+
+import attrs
+
+Kind: TypeAlias = Literal["train", "eval"]
+
+
+@attrs.frozen
+class Row:
+    """Values of one step, by name: numbers, lists of numbers and Histograms.
+
+    `in_step` is true for those of `summary.scalar`, `summary.histogram` and pipeline statistics,
+    and false for the output of a loop or an evaluation.
+    """
+
+    kind: Kind
+    step: int
+    values: Mapping[str, Any]
+    in_step: bool = False
+
+
+class Writer(Protocol):
+    """A sink for summaries. Subclass it to inherit `start` and `flush`, which do nothing."""
+
+    def write(self, row: Row) -> None: ...
+
+    def start(self, step: int, target: int | None) -> None:
+        """Training goes on from `step`, so any rows after it are void and will come again."""
+        return
+
+    def flush(self) -> None:
+        """Called before each checkpoint, and when a controller's call ends, also by an error."""
+        return

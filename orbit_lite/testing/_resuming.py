@@ -1,0 +1,99 @@
+"""Proves that a program which is paused and started again ends as an unbroken one does."""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from orbit_lite import _arguments, _nest, checkpoint
+from orbit_lite._state._generators import GlobalGenerators
+from orbit_lite.controller import Controller
+from orbit_lite.errors import InvalidArgumentError
+from orbit_lite.summary import Row, Writer
+
+_TIMINGS = ("steps_per_second", "input_wait_fraction")
+_DEFAULT_PAUSES = 8
+# The global generators differ where nothing seeds them; if they matter, other values show it.
+_NOT_COMPARED = "_controller/run/generators/"
+
+
+class _Outputs(Writer):
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+
+    def write(self, row: Row) -> None:
+        for name, value in row.values.items():
+            if not row.in_step and not name.endswith(_TIMINGS):
+                self.values[f"{row.kind}/{name} at step {row.step}"] = value
+
+
+def assert_resumes_exactly(
+    make_controller: Callable[[Path], Controller],
+    steps: int,
+    *,
+    eval_steps: int = -1,
+    eval_interval: int | None = None,
+    pause_at: Iterable[int] | None = None,
+) -> None:
+    """Raises AssertionError unless pauses and restarts leave the state and outputs unchanged.
+
+    Args:
+        make_controller: Builds all objects anew, with a checkpoint manager on the given folder.
+        steps: The step to train to.
+        eval_steps: As in `train_and_evaluate`, if the controller has an evaluator.
+        eval_interval: Likewise.
+        pause_at: The steps after which to pause and restart. By default, up to eight.
+    """
+    steps = _arguments.integer("steps", steps, minimum=2)
+    if pause_at is None:
+        pause_at = (1 + (steps - 2) * i // (_DEFAULT_PAUSES - 1) for i in range(_DEFAULT_PAUSES))
+    pauses = sorted({_arguments.integer("pause_at", step, minimum=1) for step in pause_at})
+    generators = GlobalGenerators()
+    at_start = generators.read()
+
+    def run(stops: list[int]) -> dict[str, Any]:
+        outputs = _Outputs()
+        with tempfile.TemporaryDirectory() as folder:
+            for stop in [*stops, None]:
+                generators.write(at_start)
+                controller = _checked(make_controller(Path(folder)), Path(folder))
+                controller._reporter.add(outputs)
+                if stop is not None:
+                    controller._pause.when(lambda c=controller, stop=stop: c._run.step >= stop)  # type: ignore[misc]
+                if controller._run.evaluator is None:
+                    controller.train(steps)
+                else:
+                    controller.train_and_evaluate(steps, eval_steps, eval_interval)
+            saved = checkpoint.load(controller.save_checkpoint())
+        return outputs.values | {k: v for k, v in saved.items() if not k.startswith(_NOT_COMPARED)}
+
+    try:
+        unbroken = run([])
+        if difference := _difference(unbroken, run(pauses)):
+            if again := _difference(unbroken, run([])):
+                raise AssertionError(f"Even two unbroken runs differ: {again} Seed all generators.")
+            raise AssertionError(
+                f"A run that was restarted after steps {pauses} differs from an unbroken one: "
+                f"{difference} Look for state that is not in a Variable."
+            )
+    finally:
+        generators.write(at_start)
+
+
+def _checked(controller: Controller, folder: Path) -> Controller:
+    _arguments.instance("make_controller(folder)", controller, Controller)
+    manager = controller._store.manager
+    if manager is None or not manager.directory.is_relative_to(folder):
+        raise InvalidArgumentError(
+            "`make_controller` must give the controller a checkpoint manager in the folder that it "
+            "is called with."
+        )
+    return controller
+
+
+def _difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+    names = [name for name in first | second if not _nest.equal(first.get(name), second.get(name))]
+    if not names:
+        return None
+    more = f" Also different: {', '.join(names[1:8])}." if names[1:] else ""
+    return f"'{names[0]}' is {second.get(names[0])!r}, not {first.get(names[0])!r}.{more}"

@@ -1,0 +1,40 @@
+import random
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail what would be skipped")
+
+
+def _forbid_skip(report, config):
+    if report.skipped and config.getoption("--no-skips") and "gpu" not in report.keywords:
+        report.outcome = "failed"
+        report.longrepr = f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _forbid_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_skip((yield), collector.config)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_globals():
+    random.seed(0)
+    np.random.seed(0)
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "while_loop"])
+def use_while_loop(request):
+    return request.param

@@ -1,0 +1,68 @@
+"""Each example runs with warnings as errors, so none of them warns."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, bits, run_python, saved_steps, untimed
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+needs_fashion_mnist = pytest.mark.skipif(not FASHION_MNIST.exists(), reason="no Fashion-MNIST")
+
+
+def run(example, workdir, *flags):
+    out, err = run_python(f"examples/{example}.py", "--workdir", workdir, *flags)
+    return untimed(json.loads(out.splitlines()[-1])), err
+
+
+def trainer_checksums(workdir):
+    values = bits(workdir / f"ckpt-{saved_steps(workdir)[-1]}")
+    return {
+        path: zlib.crc32(value) if isinstance(value, bytes) else value
+        for path, value in values.items()
+        if path.startswith("trainer/") and not path.startswith("trainer/loss/")
+    }
+
+
+def assert_resumes(example, folder, stop, steps, *flags):
+    whole, _ = run(example, folder / "whole", "--steps", steps, *flags)
+    run(example, folder / "broken", "--steps", stop, *flags)
+    broken, progress = run(example, folder / "broken", "--steps", steps, *flags)
+    assert f"step {stop}/" not in progress
+    assert trainer_checksums(folder / "whole") == trainer_checksums(folder / "broken")
+    return whole, broken
+
+
+def test_the_demo_reaches_its_accuracy_and_is_not_trained_twice(tmp_path):
+    result, progress = run("digits_numpy", tmp_path)
+    assert result["accuracy"] >= 0.97
+    assert "train | step 1000/" in progress
+    again, progress = run("digits_numpy", tmp_path)
+    assert again == result
+    assert "already finished" in progress
+
+
+def test_digits_resume(tmp_path):
+    whole, broken = assert_resumes("digits_numpy", tmp_path, 70, 200, "--seed", 1)
+    assert whole == broken
+
+
+@needs_fashion_mnist
+def test_fashion_mnist_torch(tmp_path):
+    pytest.importorskip("torch")
+    whole, _ = assert_resumes("fashion_mnist_torch", tmp_path, 25, 60)
+    assert whole["accuracy"] > 0.7
+
+
+def test_finetune_gpt2(tmp_path):
+    pytest.importorskip("transformers")
+    text = tmp_path / "text.txt"
+    text.write_text((ROOT / "examples" / "digits_numpy.py").read_text()[:1000])
+    flags = ["--text", text, "--block-size", 16, "--batches-per-step", 2, "--warmup-steps", 2]
+    whole, broken = assert_resumes("finetune_gpt2", tmp_path, 1, 3, *flags)
+    shutil.rmtree(tmp_path)  # Gigabytes.
+    assert whole == broken
+    assert 1 < whole["perplexity"] < 1000

@@ -1,0 +1,33 @@
+import orbit_lite as ol
+from tests.helpers import run_python
+
+
+def test_importing_loads_no_framework_and_changes_no_global_state():
+    program = """
+import logging, signal, sys, threading, warnings
+import attrs, numpy
+def state():
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    return handlers, threading.active_count(), [*warnings.filters], [*logging.root.handlers]
+before, modules = state(), set(sys.modules)
+import orbit_lite
+assert state() == before
+new = {name.partition(".")[0] for name in set(sys.modules) - modules}
+print(sorted(new - set(sys.stdlib_module_names) - {"numpy"}))
+"""
+    assert run_python("-c", program)[0] == "['orbit_lite']\n"
+
+
+def test_every_listed_name_exists():
+    modules = [ol, *(getattr(ol, name) for name in ol.__all__ if name.islower())]
+    for module in modules:
+        assert all(hasattr(module, name) for name in getattr(module, "__all__", ()))
+
+
+def test_errors_derive_from_orbit_error_and_a_builtin():
+    for name in ol.errors.__all__:
+        kind = getattr(ol.errors, name)
+        if name.endswith("Error") and kind is not ol.errors.OrbitError:
+            builtins = {base for base in kind.__mro__ if base.__module__ == "builtins"}
+            assert issubclass(kind, ol.errors.OrbitError)
+            assert builtins - {Exception, BaseException, object}
