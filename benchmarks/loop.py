@@ -74,15 +74,20 @@ def step_cost():
 
 
 def import_time():
-    times = {"numpy, attrs": [], "orbit_lite": []}
+    statements = {
+        "numpy and attrs": "import numpy, attrs",
+        "orbit_lite": "import numpy, attrs, orbit_lite",
+        "with all that training needs": "from orbit_lite import Controller, Dataset, metrics",
+    }
+    times = {name: [] for name in statements}
     with tempfile.TemporaryDirectory() as cache:  # An installed package has its bytecode.
         environment = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        for _, names in itertools.product(range(22), times):
-            program = f"from time import perf_counter as t; a = t(); import {names}; print(t() - a)"
+        for _, (name, statement) in itertools.product(range(32), statements.items()):
+            program = f"from time import perf_counter as t; a = t(); {statement}; print(t() - a)"
             out = subprocess.check_output([sys.executable, "-c", program], env=environment)
-            times[names].append(float(out))
-    seconds = {names: statistics.median(each[1:]) for names, each in times.items()}
-    report("Import", seconds, "numpy, attrs", {"orbit_lite": 1.5})
+            times[name].append(float(out))
+    seconds = {name: statistics.median(each[1:]) for name, each in times.items()}
+    report("Import", seconds, "numpy and attrs", dict.fromkeys(list(statements)[1:], 1.5))
 
 
 def checkpointed(folder, steps_per_loop, **arguments):

@@ -3,23 +3,31 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from orbit_lite import actions, checkpoint, data, distribute, errors, metrics, summary, utils
-from orbit_lite._context import current_step
-from orbit_lite.checkpoint import Checkpoint, CheckpointManager
-from orbit_lite.controller import Controller
-from orbit_lite.data import Dataset
-from orbit_lite.distribute import get_strategy
-from orbit_lite.runner import AbstractEvaluator, AbstractTrainer
-from orbit_lite.standard_runner import (
-    StandardEvaluator,
-    StandardEvaluatorOptions,
-    StandardTrainer,
-    StandardTrainerOptions,
-)
-from orbit_lite.variable import Variable
-
 if TYPE_CHECKING:
-    from orbit_lite import testing
+    from orbit_lite import (
+        actions,
+        checkpoint,
+        data,
+        distribute,
+        errors,
+        metrics,
+        summary,
+        testing,
+        utils,
+    )
+    from orbit_lite._context import current_step
+    from orbit_lite.checkpoint import Checkpoint, CheckpointManager
+    from orbit_lite.controller import Controller
+    from orbit_lite.data import Dataset
+    from orbit_lite.distribute import get_strategy
+    from orbit_lite.runner import AbstractEvaluator, AbstractTrainer
+    from orbit_lite.standard_runner import (
+        StandardEvaluator,
+        StandardEvaluatorOptions,
+        StandardTrainer,
+        StandardTrainerOptions,
+    )
+    from orbit_lite.variable import Variable
 
 __version__ = "0.1.0"
 
@@ -48,10 +56,30 @@ __all__ = [
     "utils",
 ]
 
-_IMPORTED_ON_USE = ("testing",)
+# Each part is imported on first use. A name that is not listed here is a submodule.
+_HOMES = {
+    "AbstractEvaluator": "runner",
+    "AbstractTrainer": "runner",
+    "Checkpoint": "checkpoint",
+    "CheckpointManager": "checkpoint",
+    "Controller": "controller",
+    "Dataset": "data",
+    "StandardEvaluator": "standard_runner",
+    "StandardEvaluatorOptions": "standard_runner",
+    "StandardTrainer": "standard_runner",
+    "StandardTrainerOptions": "standard_runner",
+    "Variable": "variable",
+    "current_step": "_context",
+    "get_strategy": "distribute",
+}
 
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> Any:
-    if name in _IMPORTED_ON_USE:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+    def __dir__() -> list[str]:
+        return __all__

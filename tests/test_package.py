@@ -10,7 +10,7 @@ def state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     return handlers, threading.active_count(), [*warnings.filters], [*logging.root.handlers]
 before, modules = state(), set(sys.modules)
-import orbit_lite
+from orbit_lite import *
 assert state() == before
 new = {name.partition(".")[0] for name in set(sys.modules) - modules}
 print(sorted(new - set(sys.stdlib_module_names) - {"numpy"}))

@@ -176,7 +176,7 @@ def test_a_short_evaluation_warns_and_an_empty_one_raises(use_while_loop):
     "step", [lambda it: next(it) + next(it), lambda it: sum(next(it) for _ in "ab")]
 )
 def test_a_step_that_gets_only_some_of_its_batches_is_not_counted(use_while_loop, step):
-    with pytest.warns(OrbitWarning, match="already taken 1 batch"):
+    with pytest.warns(OrbitWarning, match="already taken a batch"):
         assert Gatherer(range(5), step, use_while_loop=use_while_loop).evaluate(-1) == [1, 5]
 
 

@@ -6,6 +6,8 @@ the random generators as they were when it first started, and what was taken is 
 
 import contextlib
 import itertools
+import operator
+import sys
 import time
 import warnings
 import zlib
@@ -120,16 +122,34 @@ class ForeignReader:
         return itertools.chain.from_iterable(readings)
 
     def _read(self) -> Iterator[Any]:
+        for element in self.read():  # noqa: UP028 (`yield from` would close the user's iterator)
+            yield element
+        self.finish()
+
+    def read(self) -> Iterator[Any]:
+        """Returns the rest of the pass. Call it again after an error, and `finish` at the end."""
+        if self._ended:
+            return iter(())
         try:
             elements = self._open()
         except StopIteration as error:
             raise StrayStopIterationError(
                 "The dataset raised StopIteration while its iterator was being made."
             ) from error
-        for self.taken, element in enumerate(elements, self.taken + 1):  # noqa: B020
-            yield element
+        return itertools.compress(elements, self._tickets)
+
+    def finish(self) -> None:
         self._ended = True
         self._release()
+
+    @property
+    def taken(self) -> int:
+        return sys.maxsize - operator.length_hint(self._tickets)
+
+    @taken.setter
+    def taken(self, count: int) -> None:
+        # Each element uses up a ticket, which counts it without running any Python.
+        self._tickets = itertools.repeat(True, sys.maxsize - count)
 
     def state_dict(self) -> dict[str, Any]:
         generators = self._generators

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -48,10 +48,10 @@ def _sources(name: str, dataset: Any) -> Any:
 class Tally:
     """What the iterators of one feed tell the loop. It reads these between steps."""
 
-    __slots__ = ("attention", "must_end", "seconds_waited", "taken", "times_stages")
+    __slots__ = ("attention", "counter", "must_end", "seconds_waited", "times_stages")
 
     def __init__(self) -> None:
-        self.taken = 0
+        self.counter = _context.Clock()
         self.seconds_waited = 0.0
         # An iterator has hit its end or has been dropped.
         self.attention = False
@@ -66,8 +66,10 @@ class Cursor:
     def __init__(self, source: Source, name: str, pass_index: int, tally: Tally) -> None:
         self.name = name
         self.hit_end = False
-        # The tally's count when this one last gave a batch.
-        self.last_taken = 0
+        # The count of finished steps when this one last gave a batch.
+        self.taken_at: int | None = None
+        self._elements: Iterator[Any] | None = None
+        self._reading: Generator[Any, None, None] | None = None
         self.is_timing_stages = False
         self._is_closed = False
         self._tally = tally
@@ -103,7 +105,10 @@ class Cursor:
 
     def has_more(self) -> bool:
         """Finds out by taking an element."""
-        return any(True for _ in self.elements())
+        return any(True for _ in self.for_steps(timed=False))
+
+    def has_taken_in_this_step(self) -> bool:
+        return self.taken_at == self._tally.counter.step
 
     def elements(self) -> Iterator[Any]:
         if self._is_closed:
@@ -111,37 +116,48 @@ class Cursor:
                 f"This iterator was dropped when `{self.name}` was set or started anew. Use the "
                 "one that the step is given."
             )
-        return self.reader.elements if isinstance(self.reader, ForeignReader) else self.reader
+        return self.reader.read() if isinstance(self.reader, ForeignReader) else self.reader
 
     def for_steps(self, timed: bool) -> Iterator[Any]:
         """Generators cost a third of a `__next__`. An error kills one, so another follows it."""
         self.hit_end = False
-        read = self._read_timed if timed else self._read
-        return itertools.chain.from_iterable(iter(lambda: None if self.hit_end else read(), None))
+        if self._elements is None:
+            read = self._read_timed if timed else self._read
+            readings = iter(lambda: None if self.hit_end else self._start(read), None)
+            self._elements = itertools.chain.from_iterable(readings)
+        return self._elements
 
-    def _read(self) -> Iterator[Any]:
+    def _start(self, read: Callable[[], Generator[Any, None, None]]) -> Iterator[Any]:
+        self._reading = read()
+        return self._reading
+
+    def _read(self) -> Generator[Any, None, None]:
         tally = self._tally
         for element in self.elements():
-            self.last_taken = tally.taken = tally.taken + 1
+            self.taken_at = tally.counter.step
             yield element
         self._ended()
 
-    def _read_timed(self) -> Iterator[Any]:
-        tally = self._tally
-        start = perf_counter()
+    def _read_timed(self) -> Generator[Any, None, None]:
+        tally, now = self._tally, perf_counter
+        start = now()
         for element in self.elements():
-            tally.seconds_waited += perf_counter() - start
-            self.last_taken = tally.taken = tally.taken + 1
+            tally.seconds_waited += now() - start
+            self.taken_at = tally.counter.step
             yield element
-            start = perf_counter()
+            start = now()
         self._ended()
 
     def _ended(self) -> None:
-        if not self._is_closed:
-            self.hit_end = self._tally.attention = True
+        self.hit_end = self._tally.attention = True
+        self._elements = None
+        if isinstance(self.reader, ForeignReader):
+            self.reader.finish()
 
     def close(self) -> None:
         self._is_closed = self._tally.attention = True
+        if self._reading is not None and not self._reading.gi_running:  # type: ignore[attr-defined]
+            self._reading.close()
         self.reader.close()
 
 
@@ -203,6 +219,11 @@ class Feed(_state.Slot):
             self._cursors = self._cursors_at(self._positions, self.tally)
             self._positions = None
         return self._cursors
+
+    def count_with(self, counter: _context.Clock) -> None:
+        self.tally.counter = counter
+        for cursor in self.cursors():
+            cursor.taken_at = None
 
     def iterators(self) -> Any:
         """Returns what a step is given. They are the same until one ends or is dropped."""

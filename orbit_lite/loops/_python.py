@@ -25,20 +25,20 @@ def run_steps(
     """
     first = counter.step + 1
     numbers: Iterable[int] = itertools.count(first) if count < 0 else range(first, first + count)
+    feed.count_with(counter)
     iterators, tally = feed.iterators(), feed.tally
     for number in numbers:
-        taken = tally.taken
         try:
             outputs = step(iterators)
         except (StopIteration, RuntimeError) as error:
             if not _is_end_of(feed, error):
                 raise
-            end_data(feed, tally.taken - taken)
+            end_data(feed)
             return
         if tally.attention:
             # The step caught the end itself. With a batch in hand, it still counts.
-            if tally.taken == taken and _has_hit_end(feed):
-                end_data(feed, 0)
+            if _has_hit_end(feed) and not _has_taken(feed):
+                end_data(feed)
                 return
             iterators = feed.iterators()
         if consume is not None:
@@ -53,31 +53,35 @@ def _has_hit_end(feed: Feed) -> bool:
     return any(cursor.hit_end for cursor in feed.cursors())
 
 
+def _has_taken(feed: Feed) -> bool:
+    return any(cursor.has_taken_in_this_step() for cursor in feed.cursors())
+
+
 def _is_end_of(feed: Feed, error: Exception) -> bool:
     # A generator expression that calls `next` turns StopIteration into a RuntimeError.
     cause = error.__cause__ if type(error) is RuntimeError else error
     return isinstance(cause, StopIteration) and _has_hit_end(feed)
 
 
-def end_data(feed: Feed, batches_lost: int) -> None:
-    """Notes that a step could not get its data, after it had taken `batches_lost` batches."""
+def end_data(feed: Feed) -> None:
+    """Notes that a step could not get its data."""
     feed.ended = True
     if feed.tally.must_end:
-        _require_all_ended(feed, feed.tally.taken - batches_lost)
-    if batches_lost:
+        _require_all_ended(feed)
+    if _has_taken(feed):
         warnings.warn(
-            f"`{feed.name}` ended in a step that had already taken {batches_lost} "
-            f"batch{'es' * (batches_lost > 1)}. That step is not counted. Make the data a whole "
-            "number of steps, or catch StopIteration in the step to use what is left.",
+            f"`{feed.name}` ended in a step that had already taken a batch. That step is not "
+            "counted. Make the data a whole number of steps, or catch StopIteration in the step "
+            "to use what is left.",
             OrbitWarning,
             stacklevel=2,
         )
 
 
-def _require_all_ended(feed: Feed, taken_before_step: int) -> None:
+def _require_all_ended(feed: Feed) -> None:
     ended = next(cursor for cursor in feed.cursors() if cursor.hit_end)
     for cursor in feed.cursors():
-        if not cursor.hit_end and (cursor.last_taken > taken_before_step or cursor.has_more()):
+        if not cursor.hit_end and (cursor.has_taken_in_this_step() or cursor.has_more()):
             raise InvalidArgumentError(
                 f"`{ended.name}` has ended, but `{cursor.name}` still has data, which an "
                 "evaluation of -1 steps would leave out. Give each its own evaluator, or give a "
