@@ -1,6 +1,7 @@
 """The stages with several inputs."""
 
 import bisect
+import collections
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -79,15 +80,18 @@ class Concatenate(Stage):
         # An input gets one block at a time. One that reads ahead would otherwise search the rest
         # of the plan, which may be endless, for a position of its own.
         for block in plan.blocks():
-            inner, readers = scope.nested(), {}
             owners = np.searchsorted(starts, block.positions, side="right") - 1
             local = block.at(block.positions - starts[owners])
-            for owner in set(owners.tolist()):
+            left = dict(collections.Counter(owners.tolist()))
+            scopes, readers = {owner: scope.nested() for owner in left}, {}
+            for owner, inner in scopes.items():
                 share = Plan.of(local.select(owners == owner))
                 readers[owner] = self.inputs[owner].read(inner, share)
             for owner in owners.tolist():
                 yield next(readers[owner])
-            inner.close()
+                left[owner] -= 1
+                if not left[owner]:  # Or the threads of all the inputs in a block would pile up.
+                    scopes[owner].close()
 
     def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
         part, inner_mark = fields(mark, part=0, input=None)
@@ -105,6 +109,14 @@ class Concatenate(Stage):
                 yield from upstream.elements
 
         return Cursor(elements(), lambda: {"part": part, "input": upstream.mark()})
+
+
+def parts_of(stage: Stage) -> Sequence[Stage]:
+    """Keeps a concatenation flat, so that one of a thousand files is no deeper than one of two."""
+    # A prefetch or statistics stage moves onto each part, or it would change the saved position.
+    if stage.transparent and len(parts := parts_of(stage.upstream)) > 1:
+        return list(map(stage.with_inputs, parts))
+    return stage.inputs if isinstance(stage, Concatenate) else [stage]
 
 
 class Mix(Stage):

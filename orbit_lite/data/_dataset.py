@@ -6,7 +6,7 @@ from typing import Any
 
 from orbit_lite import _arguments, _arrays, _context, _nest
 from orbit_lite.data._batching import Batch
-from orbit_lite.data._combining import Concatenate, Mix, Zip
+from orbit_lite.data._combining import Concatenate, Mix, Zip, parts_of
 from orbit_lite.data._foreign import ForeignSource
 from orbit_lite.data._iterator import DatasetIterator
 from orbit_lite.data._mapping import Filter, Map, RandomMap
@@ -197,9 +197,7 @@ class Dataset(_context.Opaque):
                 "Nothing can follow an endless dataset. Call concatenate() before repeat(), or "
                 "use Dataset.mix."
             )
-        # Kept flat, so that a chain of a thousand files is no deeper than one of two.
-        sides = [s.inputs if type(s) is Concatenate else (s,) for s in (self._stage, other._stage)]
-        return Dataset(Concatenate(*sides[0], *sides[1]))
+        return Dataset(Concatenate(*parts_of(self._stage), *parts_of(other._stage)))
 
     def prefetch(self, n: int) -> "Dataset":
         """Runs the stages so far on a thread, up to `n` elements ahead. 0 turns that off."""

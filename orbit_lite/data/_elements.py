@@ -1,7 +1,8 @@
 """Copying, measuring and assembling the nests that flow through a pipeline."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,24 @@ def _copy_objects(array: Any) -> Any:
     return object_array([copy_of(item) for item in array.flat]).reshape(array.shape)
 
 
+def share_storage(first: Any, second: Any) -> bool:
+    """Whether two nests have a list, a dict or the start of an array in common."""
+    return not set(_addresses(first)).isdisjoint(_addresses(second))
+
+
+def _addresses(element: Any) -> Iterator[int]:
+    if isinstance(element, np.ndarray | np.void):
+        yield element.__array_interface__["data"][0]
+    elif branch := _nest.split(element):
+        if not isinstance(element, tuple):
+            yield id(element)
+        for child in branch.children:
+            yield from _addresses(child)
+    elif hasattr(element, "data_ptr"):
+        with contextlib.suppress(RuntimeError):  # A sparse tensor has no one address.
+            yield element.data_ptr()
+
+
 def object_array(items: Sequence[Any]) -> _arrays.Array:
     return np.fromiter(items, object, len(items))
 
@@ -59,6 +78,15 @@ def size_in_bytes(element: Any) -> int:
         return int((element if hasattr(element, "nbytes") else np.asarray(element)).nbytes)
     branch = _nest.split(element)
     return 0 if branch is None else sum(map(size_in_bytes, branch.children))
+
+
+def row_sizes(batch: Any) -> list[int]:
+    """What `size_in_bytes` gives for each row of a batch."""
+    sizes = np.zeros(row_count(batch), np.int64)
+    for _, leaf in _nest.leaves(batch):
+        varies = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUT"
+        sizes += list(map(size_in_bytes, leaf)) if varies else size_in_bytes(leaf) // len(leaf)
+    return list(sizes.tolist())
 
 
 def row_count(batch: Any) -> int:

@@ -10,7 +10,7 @@ from orbit_lite.data import _random
 from orbit_lite.data._plan import Plan
 from orbit_lite.data._scope import Scope
 from orbit_lite.data._stage import ENDLESS, Cursor, Stage, open_counted
-from orbit_lite.data._threads import map_ahead, trailing
+from orbit_lite.data._threads import map_ahead, trailing, watching_draws
 from orbit_lite.errors import InvalidTypeError
 
 
@@ -47,7 +47,8 @@ class Map(Stage):
         return self._apply_to_stream(scope, self.fn, upstream)
 
     def _read_input(self, scope: Scope, plan: Plan) -> Iterator[Any]:
-        return self.upstream.read(scope, plan._replace(borrowed=False))  # `fn` may work in place.
+        # `fn` may work in place, so nothing is borrowed.
+        return self.upstream.read(self._inner(scope), plan._replace(borrowed=False))
 
     def _inner(self, scope: Scope) -> Scope:
         return scope.nested(ahead=True) if self.num_threads else scope
@@ -55,7 +56,8 @@ class Map(Stage):
     def _apply(self, scope: Scope, fn: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
         call = scope.work(self, fn)
         if self.num_threads:
-            return map_ahead(scope, self.name, call, items, self.num_threads)
+            results = map_ahead(scope, self.name, call, items, self.num_threads)
+            return watching_draws(scope, self, results)
         return map(call, items)
 
     def _apply_to_stream(self, scope: Scope, fn: Callable[[Any], Any], items: Cursor) -> Cursor:

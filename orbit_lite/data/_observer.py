@@ -1,7 +1,7 @@
 """What is measured about one iterator: tagged samples, and each stage's own time and output."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from orbit_lite._histogram import Histogram, histogram_of, merge
@@ -18,10 +18,10 @@ class Samples:
         self._pending: dict[str, list[float]] = {}
         self._histograms: dict[str, Histogram] = {}
 
-    def add(self, tag: str, value: float, times: int) -> None:
+    def add(self, tag: str, values: Iterable[float]) -> None:
         with self._lock:
             pending = self._pending.setdefault(tag, [])
-            pending += [value] * times
+            pending += values
             if len(pending) >= _MAX_PENDING:
                 self._fold(tag)
 
@@ -67,6 +67,9 @@ class Observer:
         self.samples: Samples | None = None
         self.timing = profiling
         self.counting = profiling
+        # The stages whose threads have been checked for draws from a shared generator.
+        self.watched: set[object] = set()
+        self.has_noticed_draws = False
         self._meters: dict[object, Meter] = {}
 
     def meter(self, stage: object) -> Meter:

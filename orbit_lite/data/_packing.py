@@ -53,9 +53,10 @@ def _kind_of(value: Any) -> object:
     if kind is np.ndarray or isinstance(value, np.generic):
         if value.dtype == object or not value.dtype.hasobject:
             return kind, value.dtype
-    elif isinstance(value, tuple) and hasattr(kind, "_fields"):
+        raise UnstorableError(f"arrays of dtype {value.dtype}")
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return _class_of(value)
-    elif (framework := _arrays.of(value)) and framework is not _arrays.NUMPY:
+    if (framework := _arrays.of(value)) and framework is not _arrays.NUMPY:
         if not getattr(value, "is_cpu", True):
             raise UnstorableError("tensors on a device")
         return kind, value.dtype, tuple(value.shape)

@@ -10,7 +10,7 @@ import numpy as np
 
 from orbit_lite import _arrays, _nest
 from orbit_lite._arrays import Array
-from orbit_lite.data._elements import builder, copy_of, is_plain_list
+from orbit_lite.data._elements import builder, copy_of, is_plain_list, share_storage
 from orbit_lite.data._foreign import ForeignSource
 from orbit_lite.data._plan import Block, Plan
 from orbit_lite.data._scope import Scope
@@ -119,7 +119,13 @@ def _leaf_name(path: _nest.Path) -> str:
 
 def _as_arrays(nest: Any, path: _nest.Path) -> Any:
     if is_plain_list(nest):
-        return stack(nest, path) if nest else np.zeros(0)
+        try:
+            return stack(nest, path) if nest else np.zeros(0)
+        except InvalidArgumentError:
+            raise InvalidArgumentError(
+                f"from_arrays cannot make an array of {_leaf_name(path)}: its rows differ in "
+                "length or in kind. Pad them to one shape, or use Dataset.from_source."
+            ) from None
     if branch := _nest.split(nest):
         pairs = zip(branch.keys, branch.children, strict=True)
         return branch.rebuild([_as_arrays(child, (*path, key)) for key, child in pairs])
@@ -170,7 +176,20 @@ class Source(Stage):
 
     def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
         sequence = self.sequence
-        fetch = sequence.__getitem__ if plan.borrowed else lambda index: copy_of(sequence[index])
+        probes: list[Any] = []
+        lends = False
+
+        def fetch(index: int) -> Any:
+            nonlocal lends
+            element = sequence[index]
+            if lends:
+                return element
+            # A source that refills one buffer would otherwise give a batch of its last row.
+            if plan.borrowed and len(probes) < 2:
+                probes.append(element)
+                lends = len(probes) == 2 and not share_storage(*probes)
+            return copy_of(element)
+
         return map(scope.work(self, fetch), _requests(plan))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from orbit_lite import _arrays, _nest
-from orbit_lite.data._elements import NUMBERS, is_plain_list, object_array
+from orbit_lite.data._elements import NUMBERS, copy_of, is_plain_list, object_array
 from orbit_lite.errors import InvalidArgumentError
 
 # Each of these has `stack`, `concatenate` and `zeros_like`, and is loaded if its arrays exist.
@@ -75,7 +75,7 @@ def _stack_arrays(
     if batch.dtype.kind in _TEXT_KINDS:  # NumPy would turn the numbers among them into text.
         are_text = [np.asarray(value).dtype.kind in _TEXT_KINDS for value in values]
         _require_alike(values, [is_text == are_text[0] for is_text in are_text], path)
-    return batch
+    return copy_of(batch) if batch.dtype == object else batch
 
 
 def _columns(

@@ -1,13 +1,13 @@
 """Stages that record a sample for each element, and the aggregator that gathers them."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from orbit_lite import _arguments
 from orbit_lite._histogram import Histogram
 from orbit_lite.data._dataset import Dataset
-from orbit_lite.data._elements import row_count, size_in_bytes
+from orbit_lite.data._elements import row_count, row_sizes, size_in_bytes
 from orbit_lite.data._iterator import DatasetIterator
 from orbit_lite.data._observer import Observer, Samples
 from orbit_lite.data._plan import Plan
@@ -15,17 +15,17 @@ from orbit_lite.data._scope import Scope
 from orbit_lite.data._stage import Cursor, Stage
 from orbit_lite.errors import InvalidArgumentError
 
+# The samples of an element, from the nanoseconds that it took and whether it is a gather of rows.
+_Measure = Callable[[Any, int, bool], Sequence[float]]
+
 
 class _Sampling(Stage):
     transparent = True
 
-    def __init__(
-        self, upstream: Stage, method: str, tag: str, measure: Callable[[Any, int], float]
-    ) -> None:
+    def __init__(self, upstream: Stage, method: str, tag: str, measure: _Measure) -> None:
         super().__init__(upstream)
         self.method = method
         self.tag = tag
-        # A sample, from an element and the nanoseconds that it took to get.
         self.measure = measure
 
     @property
@@ -52,17 +52,12 @@ class _Sampling(Stage):
         start = now()
         for element in elements:
             if (samples := observer.samples) is not None:
-                value = self.measure(element, now() - start)
-                # Rows that came in one gather share its cost evenly.
-                rows = row_count(element) if grouped else 1
-                samples.add(self.tag, value / rows, rows)
+                samples.add(self.tag, self.measure(element, now() - start, grouped))
             yield element
             start = now()
 
 
-def _sampler(
-    method: str, tag: str, measure: Callable[[Any, int], float]
-) -> Callable[[Dataset], Dataset]:
+def _sampler(method: str, tag: str, measure: _Measure) -> Callable[[Dataset], Dataset]:
     _arguments.instance("tag", tag, str)
     if not tag:
         raise InvalidArgumentError("`tag` must name the statistic, but is empty.")
@@ -74,12 +69,13 @@ def _sampler(
     return add_stage
 
 
-def _microseconds(element: Any, nanoseconds: int) -> float:
-    return nanoseconds / 1000
+def _microseconds(element: Any, nanoseconds: int, grouped: bool) -> Sequence[float]:
+    rows = row_count(element) if grouped else 1
+    return [nanoseconds / 1000 / rows] * rows
 
 
-def _bytes(element: Any, nanoseconds: int) -> float:
-    return size_in_bytes(element)
+def _bytes(element: Any, nanoseconds: int, grouped: bool) -> Sequence[float]:
+    return row_sizes(element) if grouped else [size_in_bytes(element)]
 
 
 def latency_stats(tag: str) -> Callable[[Dataset], Dataset]:

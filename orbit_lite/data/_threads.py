@@ -4,16 +4,21 @@ import atexit
 import collections
 import contextvars
 import functools
+import itertools
+import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from orbit_lite import _context, _nest
 from orbit_lite._context import logger
+from orbit_lite._state._generators import global_slots
 from orbit_lite.data._plan import Plan
 from orbit_lite.data._scope import Scope, closed_error
 from orbit_lite.data._stage import Cursor, Stage
+from orbit_lite.errors import FailedPreconditionError
 
 if TYPE_CHECKING:
     import queue
@@ -34,7 +39,7 @@ def _close_at_exit() -> None:
 
 
 class _Task:
-    __slots__ = ("_arguments", "_contexts", "_done", "_error", "_fn", "_value")
+    __slots__ = ("_arguments", "_contexts", "_done", "_error", "_fn", "_process", "_value")
 
     def __init__(
         self, fn: Callable[..., Any], arguments: tuple[Any, ...], contexts: list[Any]
@@ -42,6 +47,7 @@ class _Task:
         self._fn, self._arguments, self._contexts = fn, arguments, contexts
         self._value: Any = None
         self._error: BaseException | None = None
+        self._process = os.getpid()
         self._done = threading.Lock()
         self._done.acquire()
 
@@ -54,6 +60,11 @@ class _Task:
         self._done.release()
 
     def result(self) -> Any:
+        if self._process != os.getpid():
+            raise FailedPreconditionError(
+                "This process is a fork, and the dataset iterator's threads stayed in its parent. "
+                "Make the iterator after the fork."
+            )
         self._done.acquire()
         if self._error is None:
             return self._value
@@ -138,10 +149,45 @@ def map_ahead(
         tasks.append(pool.submit(fn, element))
         if len(tasks) > 2 * count:
             yield tasks.popleft().result()
-    while tasks:
-        yield tasks.popleft().result()
-    if failure is not None:
-        raise failure
+    try:
+        while tasks:
+            yield tasks.popleft().result()
+        if failure is not None:
+            raise failure
+    finally:
+        del failure  # It holds this frame, and the cycle would keep a dropped iterator running.
+
+
+def watching_draws(scope: Scope, stage: Stage, elements: Iterator[Any]) -> Iterator[Any]:
+    """Says so if a generator that the steps share moves while a stage makes its first element.
+
+    Only then is the consumer sure to be waiting. Another thread may still be what draws, so this
+    is a notice and no warning, which would be an error in users' tests.
+    """
+    observer = scope.observer
+    if scope.ahead:  # The stage that runs this one ahead is the one to check.
+        return elements
+
+    def first() -> Iterator[Any]:
+        if observer.has_noticed_draws or stage in observer.watched:
+            return
+        observer.watched.add(stage)
+        slots = {f"the global {name}": slot for name, slot in global_slots().items()}
+        slots.update(_context.current().generators())
+        before = {name: slot.read() for name, slot in slots.items()}
+        fetched = list(itertools.islice(elements, 1))
+        if drawn := [name for name in slots if not _nest.equal(slots[name].read(), before[name])]:
+            observer.has_noticed_draws = True
+            logger.warning(
+                "The data may not resume exactly: %s generator was drawn from while %s ran ahead "
+                "on a thread, where the order of the draws is left to chance. In the dataset's "
+                "code, draw from the generator that random_map() passes.",
+                drawn[0],
+                stage.label,
+            )
+        yield from fetched
+
+    return itertools.chain(first(), elements)
 
 
 def trailing(upstream: Cursor, run_ahead: Callable[[Iterator[Any]], Iterator[Any]]) -> Cursor:
@@ -183,12 +229,15 @@ class Prefetch(Stage):
 
     def _read(self, scope: Scope, plan: Plan) -> Iterator[Any]:
         inner = scope.nested(ahead=True, owned=False)
-        return self._ahead(scope, inner, self.upstream.read(inner, plan))
+        return self._watched(scope, inner, self.upstream.read(inner, plan))
 
     def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
         inner = scope.nested(ahead=True, owned=False)
         upstream = self.upstream.open(inner, pass_index, mark)
-        return trailing(upstream, functools.partial(self._ahead, scope, inner))
+        return trailing(upstream, functools.partial(self._watched, scope, inner))
+
+    def _watched(self, scope: Scope, inner: Scope, elements: Iterator[Any]) -> Iterator[Any]:
+        return watching_draws(scope, self, self._ahead(scope, inner, elements))
 
     def _ahead(self, scope: Scope, inner: Scope, elements: Iterator[Any]) -> Iterator[Any]:
         # The thread that reads a stream also closes it, and never while it is being read.

@@ -1,12 +1,16 @@
 """A check that a user's pipeline resumes exactly."""
 
+import collections
 import contextlib
+import dataclasses
 import itertools
 import tempfile
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from orbit_lite import _arguments, _arrays, _nest
@@ -121,13 +125,26 @@ def _facts(value: Any, path: _nest.Path) -> Iterator[tuple[_nest.Path, Any]]:
         contents = framework.dtype_name(value), framework.shape(value), bits
     elif branch := _nest.split(value):
         contents, children = set(branch.keys), zip(branch.keys, branch.children, strict=True)
-    elif kind.__eq__ is object.__eq__ and hasattr(value, "__dict__"):
-        contents, children = set(vars(value)), vars(value).items()
+    elif (attributes := _attributes(value)) is not None:
+        contents, children = set(attributes), attributes.items()
     else:
         contents = value
     yield path, (kind.__name__, contents)
     for key, child in children:
         yield from _facts(child, (*path, key))
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    """Those of an object whose own `==` would compare identities, or fail on its arrays."""
+    kind: Any = type(value)
+    if attrs.has(type(value)):
+        return attrs.asdict(value, recurse=False)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, collections.UserDict):
+        return dict(value)
+    is_plain = kind.__eq__ is object.__eq__ or isinstance(value, types.SimpleNamespace)
+    return getattr(value, "__dict__", None) if is_plain else None
 
 
 def _compare(found: list[Any], wanted: list[Any], start: int, when: str) -> None:

@@ -263,3 +263,32 @@ def test_a_bad_value_names_its_cause(call, message):
 def test_a_bad_type_names_its_cause(call, message):
     with pytest.raises(InvalidTypeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", ["array", "view", "tensor", "list", "dict"])
+def test_a_source_may_reuse_its_buffer(kind):
+    buffer = {"list": [0], "dict": {0: 0}}.get(kind, np.zeros(1))
+    if kind == "tensor":
+        buffer = pytest.importorskip("torch").zeros(1)
+
+    class Refilling(Records):
+        def __getitem__(self, index):
+            buffer[0] = index
+            return "name", buffer[:] if kind in ("view", "tensor") else buffer
+
+    ((_, rows),) = read(Dataset.from_source(Refilling(5)).batch(5))
+    assert rows == ({0: [0, 1, 2, 3, 4]} if kind == "dict" else [[0], [1], [2], [3], [4]])
+
+
+def test_a_batch_of_object_arrays_shares_nothing_with_the_source():
+    ragged = [np.array([np.zeros(1), np.zeros(2)], object) for _ in range(4)]
+    (batch,) = Dataset.from_source(ragged).batch(4)
+    for item in batch.flat:
+        item += 1
+    assert not any(item.any() for row in ragged for item in row)
+
+
+@pytest.mark.parametrize("rows", [[[1, 2], [3]], [[1, 2], ["a", "b"]]])
+def test_from_arrays_names_a_list_that_is_no_array(rows):
+    with pytest.raises(InvalidArgumentError, match=r"array of 'tokens'.*from_source"):
+        Dataset.from_arrays({"tokens": rows})

@@ -387,3 +387,21 @@ def test_state_holds_only_what_a_checkpoint_can():
     for _, leaf in _nest.leaves(state):
         is_array = type(leaf) is np.ndarray and not leaf.dtype.hasobject
         assert is_array or type(leaf) in _nest.SCALAR_TYPES
+
+
+@pytest.mark.parametrize("last", [Dataset.range(2), stream(2)])
+@pytest.mark.parametrize("position", [1, 4, 7])
+def test_prefetch_and_statistics_may_change_between_concatenations(last, position):
+    start = Dataset.range(3).concatenate(Dataset.range(10, 13))
+    bare = start.concatenate(last)
+    dressed = start.apply(latency_stats("tag")).prefetch(2).concatenate(last)
+    for saved, present in [(bare, dressed), (dressed, bare)]:
+        iterator = iter(present)
+        iterator.load_state_dict(advanced(saved, position).state_dict())
+        assert read(iterator) == [0, 1, 2, 10, 11, 12, 0, 1][position:]
+
+
+def test_a_buffer_names_the_dtype_that_it_cannot_store(caplog):
+    rows = np.zeros((9, 2), [("thing", object)])
+    advanced(Dataset.from_arrays(rows).shuffle(3, seed=0), 1).state_dict()
+    assert "arrays of dtype [('thing', 'O')]" in caplog.text

@@ -208,3 +208,15 @@ def test_the_slowest_stage_may_be_a_stream_behind_a_prefetch(spend):
     phrase = profile(slow.map(abs).prefetch(2), 9).slowest
     assert phrase.startswith("from_generator(), with 100%")
     assert "prefetch" not in phrase
+
+
+@pytest.mark.parametrize("dtype", [object, str, bytes])
+@pytest.mark.parametrize("gathered", [False, True])
+def test_rows_of_uneven_size_have_their_own_bytes_in_a_gather_too(dtype, gathered):
+    rows = Dataset.from_arrays((np.array(["a", "b" * 99], dtype), np.zeros((2, 3), np.int8)))
+    rows = rows.apply(bytes_produced_stats("tag"))
+    iterator, aggregator = iter(rows.batch(2) if gathered else rows), StatsAggregator()
+    aggregator.subscribe(iterator)
+    list(iterator)
+    sizes = aggregator.get_summary()["tag"]
+    assert (sizes.num, sizes.min, sizes.max) == (2, 4, 102)

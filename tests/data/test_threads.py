@@ -1,8 +1,12 @@
 """prefetch and threaded maps: order, position, errors and the end of their threads."""
 
+import contextlib
 import contextvars
+import functools
 import gc
 import itertools
+import os
+import random
 import subprocess
 import sys
 import threading
@@ -235,3 +239,91 @@ def test_the_process_exits_with_threads_stuck_busy_and_idle(pytestconfig):
     )
     assert (done.returncode, done.stdout) == (3, "0 0 0\n")
     assert "Traceback" not in done.stderr
+
+
+FORKING_SCRIPT = """
+import os, signal
+from orbit_lite.data import Dataset
+from orbit_lite.errors import FailedPreconditionError
+
+iterators = [iter(Dataset.range(99).prefetch(2)), iter(Dataset.range(99).map(abs, 2))]
+print(*map(next, iterators), flush=True)
+if os.fork():
+    os.wait()
+else:
+    signal.alarm(20)
+    for iterator in iterators:
+        try:
+            list(iterator)
+        except FailedPreconditionError as error:
+            print("fork" in str(error))
+print(*map(next, iterators), flush=True)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_is_told_that_the_threads_are_gone(pytestconfig):
+    command = [sys.executable, "-c", FORKING_SCRIPT]
+    printed = subprocess.check_output(command, cwd=pytestconfig.rootpath, timeout=TIMEOUT)
+    assert printed.split() == b"0 0 True True 1 1 1 1".split()
+
+
+@SOURCES
+def test_threads_do_not_pile_up_over_the_parts_of_a_concatenation(source, new_threads):
+    dataset = functools.reduce(Dataset.concatenate, [source(3).map(abs, 2)] * 30)
+    assert max(len(new_threads()) for _ in dataset) == 2
+
+
+RUNNING_AHEAD = {
+    "a threaded map": lambda d, fn: d.map(fn, 2),
+    "before a threaded map": lambda d, fn: d.map(fn).map(abs, 2),
+    "prefetch": lambda d, fn: d.map(fn).prefetch(2),
+    "both": lambda d, fn: d.map(fn, 2).prefetch(2),
+    "two threaded maps": lambda d, fn: d.map(fn, 2).map(abs, 2),
+    "two parts": lambda d, fn: d.map(fn, 2).concatenate(d.map(fn).prefetch(2)),
+}
+
+
+@pytest.mark.parametrize("source", [Dataset.range(9), Dataset.range(9).filter(bool)])
+@pytest.mark.parametrize("name", RUNNING_AHEAD)
+@pytest.mark.parametrize(("owner", "draw"), [("random", random.random), ("numpy", np.random.rand)])
+def test_draws_from_a_global_generator_on_a_thread_get_one_notice(
+    source, name, owner, draw, caplog
+):
+    assert len(read(RUNNING_AHEAD[name](source, lambda _: draw()).repeat(3))) >= 24
+    (notice,) = caplog.messages
+    assert f"the global {owner} generator" in notice
+    assert "random_map" in notice
+
+
+@pytest.mark.parametrize("source", [Dataset.range(9), Dataset.range(9).filter(bool)])
+@pytest.mark.parametrize("name", RUNNING_AHEAD)
+def test_draws_in_the_consumers_thread_get_no_notice(source, name, caplog):
+    dataset = RUNNING_AHEAD[name](source, abs).repeat(5)
+    for _ in dataset.map(lambda _: np.random.rand()):
+        random.random()
+    for _ in dataset.prefetch(3):
+        random.random()
+    assert not caplog.messages
+
+
+@SOURCES
+@pytest.mark.parametrize("name", RUNNING_AHEAD)
+def test_an_iterator_that_has_raised_ends_its_threads_when_dropped(source, name, new_threads):
+    errors = [Boom]
+
+    def fail_once(i):
+        if i == 2 and errors:
+            raise errors.pop()
+        return i
+
+    iterator = iter(RUNNING_AHEAD[name](source(99), fail_once))
+    gc.disable()
+    try:
+        with contextlib.suppress(Boom):
+            read(iterator)
+        assert next(iterator) == 2
+        del iterator
+        assert not new_threads()
+    finally:
+        gc.enable()

@@ -1,5 +1,9 @@
+import collections
+import dataclasses
 import itertools
+import types
 
+import attrs
 import numpy as np
 import pytest
 
@@ -86,3 +90,18 @@ def test_needs_a_function_that_returns_a_dataset():
         assert_iterator_restores(Dataset.range(3))
     with pytest.raises(InvalidTypeError, match="from_iterable"):
         assert_iterator_restores(lambda: [1, 2])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        dataclasses.make_dataclass("Example", ["values"], slots=True),
+        attrs.make_class("Example", ["values"], slots=True),
+        types.SimpleNamespace,
+        collections.UserDict,
+    ],
+)
+def test_compares_the_arrays_inside_records(kind):
+    assert_iterator_restores(lambda: Dataset.range(3).map(lambda i: kind(values=np.full(2, i))))
+    with pytest.raises(AssertionError, match="differs at 'values'"):
+        assert_iterator_restores(lambda: unseeded().map(lambda x: kind(values=np.full(2, x))))
