@@ -4,7 +4,7 @@ PIP_ARGS ?=
 # A command to run the full test suite under.
 RUNNER ?=
 ALL_EXTRAS = jax,torch,export,examples,test,dev
-BENCHMARKS = loop checkpoints pipeline kills
+BENCHMARKS = loop compiled checkpoints pipeline kills
 
 .PHONY: demo test test-all lint bench install-all
 

@@ -43,12 +43,14 @@ class Context(NamedTuple):
     clock: Clock | None = None
     strategy: Any = None
     sink: SummarySink | None = None
+    # Set while a step is traced, when it stands between the step and all state.
+    tracer: Any = None
     # The controller's side of the loop that is running: a `loops.Supervision`.
     supervision: Any = None
     # Child processes that feed the loop must outlive these signals.
     stop_signals: tuple[int, ...] = ()
-    # The slots of the running trainer's or evaluator's generators, which its data may draw from.
-    generators: Callable[[], dict[str, Any]] = dict
+    # The running trainer's or evaluator's slots with their paths. Its data may share some.
+    slots: Callable[[], dict[Any, Any]] = dict
 
 
 _current = contextvars.ContextVar("orbit_lite", default=Context())  # noqa: B039 (immutable)

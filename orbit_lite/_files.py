@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import io
 import itertools
 import os
@@ -156,9 +157,8 @@ def place_aside(folder: Path, stem: str, suffix: str = "") -> Path:
     return next(path for path in paths if not os.path.lexists(path))
 
 
-# A POSIX lock, unlike flock, is not inherited by forked workers, which may outlive a killed run.
-# But it belongs to the whole process, so owners within one process are told apart here.
-_owners: dict[tuple[int, int, int], object] = {}
+# The owner and the open lock file of each folder that this process holds.
+_held: dict[tuple[int, int], tuple[object, list[BinaryIO]]] = {}
 
 
 @contextlib.contextmanager
@@ -168,19 +168,34 @@ def locked(folder: Path, owner: object) -> Iterator[None]:
         with explained(f"lock {folder}"):
             make_folder(folder)
             status = folder.stat()
-            key = os.getpid(), status.st_dev, status.st_ino
-            is_new = key not in _owners
-            if _owners.setdefault(key, owner) is not owner:
+            key = status.st_dev, status.st_ino
+            holder, files = _held.setdefault(key, (owner, []))
+            if holder is not owner:
                 raise _in_use(folder)
-            if is_new:
-                stack.callback(_owners.pop, key)
-                _lock_file(stack.enter_context(open(folder / _LOCK, "ab")), folder)
+            if not files:
+                stack.callback(_held.pop, key, None)
+                _let_go_after_fork()
+                files.append(stack.enter_context(open(folder / _LOCK, "ab", buffering=0)))
+                _lock_file(files[0], folder)
         yield
+
+
+@functools.cache
+def _let_go_after_fork() -> None:
+    """A forked worker may outlive a killed run, and must not keep its lock alive."""
+
+    def let_go() -> None:
+        while _held:
+            for file in _held.popitem()[1][1]:
+                file.close()
+
+    os.register_at_fork(after_in_child=let_go)
 
 
 def _lock_file(file: BinaryIO, folder: Path) -> None:
     try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Not lockf, which a process loses when any of its code opens and closes the file.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             raise _in_use(folder) from None

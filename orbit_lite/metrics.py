@@ -1,14 +1,20 @@
 """Running totals whose result does not depend on how the data was cut into batches."""
 
 import collections
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from orbit_lite import _arrays, _nest
-from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, StateMismatchError
+from orbit_lite import _arrays, _context, _nest
+from orbit_lite.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    StateMismatchError,
+)
 
 __all__ = ["Mean", "Sum"]
 
@@ -23,7 +29,8 @@ class _Metric:
 
     def update(self, values: Any, weights: Any = None) -> None:
         """Adds a number or an array of them. `weights` go with the leading axes of `values`."""
-        if weights is None and not self._pending:
+        tracer = _context.current().tracer
+        if weights is None and not self._pending and tracer is None:
             if type(values) is float or type(values) is int:
                 self._total += values
                 self._weight += 1
@@ -35,10 +42,16 @@ class _Metric:
         if weights is not None:
             arrays.append(_real_array("weights", weights))
             _check_weights(np.shape(arrays[0]), np.shape(arrays[1]))
+        if tracer is not None:
+            tracer.update_metric(self, arrays[0], None if weights is None else arrays[1])
+            return
         self._pending.append([(_arrays.of(a) or _arrays.NUMPY).fetch(a) for a in arrays])
         self._settle(wait=False)
 
     def reset(self) -> None:
+        if tracer := _context.current().tracer:
+            tracer.reset_metric(self)
+            return
         self._total = self._weight = 0.0
         self._pending.clear()
 
@@ -55,6 +68,11 @@ class _Metric:
         self._pending.clear()
 
     def _settle(self, wait: bool) -> None:
+        if _context.current().tracer is not None:
+            raise FailedPreconditionError(
+                "A metric's totals are kept on the host, so a compiled step cannot read them. Call "
+                "result() in the end hook, or keep a running value in a Variable."
+            )
         while self._pending and (wait or all(fetch.ready() for fetch in self._pending[0])):
             self._add(*(fetch.result() for fetch in self._pending.popleft()))
 
@@ -63,12 +81,31 @@ class _Metric:
             self._total += float(np.add.reduce(values, axis=None, dtype=np.float64))
             self._weight += values.size
             return
-        weights = weights.astype(np.float64).reshape(
-            weights.shape + (1,) * (values.ndim - weights.ndim)
-        )
-        weights = np.broadcast_to(weights, values.shape)
-        self._total += float((np.where(weights != 0, values.astype(np.float64), 0) * weights).sum())
-        self._weight += float(weights.sum())
+        self._add_steps([(values[np.newaxis], weights[np.newaxis])])
+
+    def _add_steps(self, updates: list[tuple[Any, Any]], resets: bool = False) -> None:
+        """Adds the updates of several steps, which are stacked, in the order of the steps."""
+        if resets:  # Each step reset it before these updates, so only the last step's count.
+            self.reset()
+            updates = [(v[-1:], None if w is None else w[-1:]) for v, w in updates]
+        sums = [zip(*_sums_by_step(*update), strict=True) for update in updates]
+        for total, weight in itertools.chain.from_iterable(zip(*sums, strict=True)):
+            self._total += total
+            self._weight += weight
+
+
+def _sums_by_step(values: Any, weights: Any) -> tuple[list[float], list[float]]:
+    steps, size = len(values), math.prod(values.shape[1:])
+    rows = values.astype(np.float64, order="C").reshape(steps, size)
+    if weights is None:
+        return rows.sum(axis=1).tolist(), [size] * steps
+    leading = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+    weights = (
+        np.broadcast_to(leading, values.shape).astype(np.float64, order="C").reshape(rows.shape)
+    )
+    return (np.where(weights != 0, rows, 0) * weights).sum(axis=1).tolist(), weights.sum(
+        axis=1
+    ).tolist()
 
 
 class Mean(_Metric):

@@ -40,6 +40,10 @@ class _Runner(_state.Searchable, abc.ABC):
         kind = type(self)
         return kind.state_dict is not _Runner.state_dict
 
+    def _needs_plain_values(self) -> bool:
+        # An evaluation that is cut short is done again whole, so its working values do not matter.
+        return isinstance(self, AbstractTrainer) and not self._has_own_state()
+
     def _state_extras(self) -> dict[str, Any]:
         return {_state.OWN_STATE: _state.ProtocolSlot(self)} if self._has_own_state() else {}
 

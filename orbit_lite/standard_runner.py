@@ -4,15 +4,15 @@ import abc
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import attrs
 
-from orbit_lite import _arguments, _context, _nest, _state
+from orbit_lite import _arguments, _context, _extras, _nest, _state
 from orbit_lite._context import Clock
 from orbit_lite._outputs import is_flag
-from orbit_lite._state._generators import GeneratorSlot
 from orbit_lite.errors import FailedPreconditionError, OrbitWarning, OutOfDataError
 from orbit_lite.loops._feed import Feed
 from orbit_lite.loops._python import run_steps
@@ -29,17 +29,24 @@ __all__ = [
 _NO_PAUSE = Pause()
 
 
+def _is_compiler(_: Any, field: Any, value: Any) -> None:
+    _arguments.choice("compiler", value, (None, "jax"))
+
+
 @attrs.frozen(kw_only=True)
 class StandardTrainerOptions:
     """How a `StandardTrainer` runs its steps.
 
     Args:
         use_while_loop: A loop's steps run as one unit, with no stop checks or timing between them.
+            With a compiler, they are one compiled loop.
+        compiler: "jax" traces `train_step` and compiles it.
         use_summary_optimization: Lets a compiled step skip its summaries on steps that do not
             record. The results are the same either way.
     """
 
     use_while_loop: bool = attrs.field(default=False, validator=is_flag)
+    compiler: Literal["jax"] | None = attrs.field(default=None, validator=_is_compiler)
     use_summary_optimization: bool = attrs.field(default=False, validator=is_flag)
 
 
@@ -49,10 +56,13 @@ class StandardEvaluatorOptions:
 
     Args:
         use_while_loop: The steps run as one unit, with no stop checks or timing between them.
+            With a compiler, they are one compiled loop.
+        compiler: "jax" traces `eval_step` and compiles it.
         recreate_iterator_for_each_eval: If false, each evaluation goes on where the last stopped.
     """
 
     use_while_loop: bool = attrs.field(default=False, validator=is_flag)
+    compiler: Literal["jax"] | None = attrs.field(default=None, validator=_is_compiler)
     recreate_iterator_for_each_eval: bool = attrs.field(default=True, validator=is_flag)
 
 
@@ -63,6 +73,9 @@ class _InnerLoop(_context.Opaque):
         self.options = options_class() if options is None else options
         _arguments.instance("options", self.options, options_class)
         self.feed = Feed(name, dataset, timed=not self.options.use_while_loop)
+        self._compiled: Any = None
+        if self.options.compiler:
+            _extras.require("jax", "jax", 'compiler="jax"')
 
     @contextlib.contextmanager
     def running(self, runner: Any, clock: Clock) -> Iterator[tuple[Supervision, Clock]]:
@@ -73,32 +86,51 @@ class _InnerLoop(_context.Opaque):
             clock = context.clock
         else:
             supervision = Supervision(None, _NO_PAUSE)
-        generators = functools.cache(lambda: _generators_of(runner))
-        with _context.using(clock=clock, supervision=None, generators=generators):
-            yield supervision, clock
+        # A pipeline's threads keep the context, which must not keep the runner alive in turn.
+        reference = weakref.ref(runner)
+        slots = functools.cache(lambda: _slots_of(reference()))
+        try:
+            with _context.using(clock=clock, supervision=None, slots=slots):
+                yield supervision, clock
+        finally:
+            slots.cache_clear()
 
     def run(
-        self, step: Any, counter: Clock, count: int, supervision: Supervision, **more: Any
+        self,
+        runner: Any,
+        method: str,
+        counter: Clock,
+        count: int,
+        supervision: Supervision,
+        consume: Callable[[Any], None] | None = None,
     ) -> bool:
         """Runs the steps, and returns whether a pause cut them short."""
         feed, first = self.feed, counter.step
         feed.ended, feed.tally.seconds_waited = False, 0.0
         pause = _NO_PAUSE if self.options.use_while_loop else supervision.pause
         try:
-            run_steps(step, feed, counter, count, pause, **more)
+            if self.options.compiler:
+                self._compiled_steps(runner, method).run(
+                    feed, counter, count, pause, supervision, consume
+                )
+            else:
+                run_steps(getattr(runner, method), feed, counter, count, pause, consume)
         finally:
             supervision.steps = (supervision.steps or 0) + counter.step - first
             supervision.seconds_waited = feed.tally.seconds_waited if feed.timed else None
         return counter.step - first != count and not feed.ended
 
+    def _compiled_steps(self, runner: Any, method: str) -> Any:
+        if self._compiled is None:
+            from orbit_lite.loops._jax import CompiledSteps
 
-def _generators_of(runner: Any) -> dict[str, _state.Slot]:
-    slots = _state.slots_of(runner._found_state())
-    return {
-        f"the '{_nest.format_path(path)}'": slot
-        for slot, path in slots.items()
-        if isinstance(slot, GeneratorSlot)
-    }
+            splits = getattr(self.options, "use_summary_optimization", False)
+            self._compiled = CompiledSteps(runner, method, self.options.use_while_loop, splits)
+        return self._compiled
+
+
+def _slots_of(runner: Any) -> dict[_state.Slot, _nest.Path]:
+    return {} if runner is None else _state.slots_of(runner._found_state())
 
 
 def _inner_loop(runner: Any, attribute: str, base: str) -> _InnerLoop:
@@ -123,6 +155,8 @@ class StandardTrainer(AbstractTrainer):
         train_dataset: An iterable of batches, a function that returns one, or a dict of those.
         options: How the steps are run.
     """
+
+    _runs_its_loaders = True
 
     def __init__(self, train_dataset: Any, options: StandardTrainerOptions | None = None) -> None:
         self.__loop = _InnerLoop("train_dataset", train_dataset, options, StandardTrainerOptions)
@@ -159,10 +193,11 @@ class StandardTrainer(AbstractTrainer):
                 supervision.begin(self.train_loop_begin)
                 try:
                     clock.in_step = True
-                    if loop.run(self.train_step, clock, count, supervision):
+                    if loop.run(self, "train_step", clock, count, supervision):
                         raise Paused
                 finally:
                     clock.in_step, feed.steps = False, clock.step
+            supervision.before_end()
             ended_early = feed.ended and count > 0
             output = self.train_loop_end() if clock.step > start else None
         if ended_early and supervision.runner is None:
@@ -187,6 +222,8 @@ class StandardEvaluator(AbstractEvaluator):
         eval_dataset: An iterable of batches, a function that returns one, or a dict of those.
         options: How the steps are run.
     """
+
+    _runs_its_loaders = True
 
     def __init__(self, eval_dataset: Any, options: StandardEvaluatorOptions | None = None) -> None:
         self.__loop = _InnerLoop("eval_dataset", eval_dataset, options, StandardEvaluatorOptions)
@@ -219,6 +256,7 @@ class StandardEvaluator(AbstractEvaluator):
         count = _arguments.evaluation_steps("num_steps", num_steps)
         loop, feed, counter = self._evaluation, self._evaluation.feed, Clock()
         recreates = loop.options.recreate_iterator_for_each_eval
+        reduces = getattr(self.eval_reduce, "__func__", None) is not StandardEvaluator.eval_reduce
         own_clock = Clock(_outer_step(self._trained_steps()))
         with (
             loop.running(self, own_clock) as (supervision, _),
@@ -232,7 +270,9 @@ class StandardEvaluator(AbstractEvaluator):
 
             try:
                 feed.require_end(count < 0)
-                is_paused = loop.run(self.eval_step, counter, count, supervision, consume=reduce)
+                is_paused = loop.run(
+                    self, "eval_step", counter, count, supervision, reduce if reduces else None
+                )
             finally:
                 supervision.statistics = feed.take_statistics()
                 if recreates:

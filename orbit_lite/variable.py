@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from orbit_lite import _arrays, _nest
+from orbit_lite import _arrays, _context, _nest
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
 
 __all__ = ["Variable"]
@@ -28,10 +28,13 @@ class Variable:
 
     def __init__(self, value: Any) -> None:
         self._value = _nest.map_with_path(_adopt, value)
+        if tracer := _context.current().tracer:
+            tracer.adopt(self)
 
     @property
     def value(self) -> Any:
-        return self._value
+        tracer = _context.current().tracer
+        return self._value if tracer is None else tracer.read(self)
 
     @value.setter
     def value(self, _: Any) -> None:
@@ -66,12 +69,19 @@ class Variable:
     def _update(self, combine: Callable[[Any, Any], Any] | None, given: Any) -> None:
         old = self._value
         kind = type(old)
-        if kind is type(given) and (kind is int or kind is float):
+        if tracer := _context.current().tracer:
+            tracer.assign(self, combine, given)
+        elif kind is type(given) and (kind is int or kind is float):
             self._value = combine(old, given) if combine else given
         elif kind is type(given) is np.ndarray and _alike(old, given):
             self._value = np.asarray(combine(old, given), order="C") if combine else given.copy()
         else:
-            self._value = _nest.map_with_path(functools.partial(_updated, combine), old, given)
+            self._value = updated(old, combine, given)
+
+
+def updated(old: Any, combine: Callable[[Any, Any], Any] | None, given: Any) -> Any:
+    """Returns `given`, or `combine(old, given)`, with the structure and the dtypes of `old`."""
+    return _nest.map_with_path(functools.partial(_updated, combine), old, given)
 
 
 def _alike(old: _arrays.Array, given: _arrays.Array) -> bool:
@@ -139,7 +149,8 @@ def _check_cast(path: _nest.Path, dtype: str, given_dtype: str, given: Any) -> N
             f"which is {_CATEGORY_NAMES[rank]} ({dtype}) and keeps its dtype. Create it with a "
             f"{_CATEGORY_NAMES[given_rank]}, as in Variable({_EXAMPLES[given_rank]})."
         )
-    if rank == given_rank == 1 and not np.can_cast(given_dtype, dtype):
+    is_known = (_arrays.of(given) or _arrays.NUMPY).is_concrete(given)
+    if is_known and rank == given_rank == 1 and not np.can_cast(given_dtype, dtype):
         values, limits = _arrays.to_numpy(given), np.iinfo(dtype)
         if values.size and not limits.min <= int(values.min()) <= int(values.max()) <= limits.max:
             raise InvalidArgumentError(

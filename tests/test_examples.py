@@ -57,6 +57,14 @@ def test_fashion_mnist_torch(tmp_path):
     assert whole["accuracy"] > 0.7
 
 
+@needs_fashion_mnist
+def test_fashion_mnist_jax(tmp_path):
+    pytest.importorskip("optax")
+    whole, broken = assert_resumes("fashion_mnist_jax", tmp_path, 70, 300)
+    assert whole == broken
+    assert whole["accuracy"] > 0.8
+
+
 def test_finetune_gpt2(tmp_path):
     pytest.importorskip("transformers")
     text = tmp_path / "text.txt"

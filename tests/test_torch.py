@@ -249,3 +249,17 @@ def test_a_keras_model_is_an_error_at_the_first_loop(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match=r"'trainer/model'.*Keras"):
         controller.train(1000)
     assert trainer.updates.value == 0
+
+
+def test_a_torch_dataset_with_a_state_of_its_own_is_saved(tmp_path):
+    class Replay(torch.utils.data.Dataset):
+        def state_dict(self):
+            return {"size": 3}
+
+        def load_state_dict(self, state):
+            pass
+
+    trainer = Counter()
+    trainer.replay = Replay()
+    controller_for(trainer, tmp_path).train(1)
+    assert ol.checkpoint.load(tmp_path / "ckpt-1")["trainer/replay/size"] == 3

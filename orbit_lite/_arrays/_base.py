@@ -38,6 +38,10 @@ class Framework(abc.ABC):
     def shape(self, array: Any) -> tuple[int, ...]:
         return tuple(getattr(array, "shape", ()))
 
+    def is_concrete(self, array: Any) -> bool:
+        """False for the stand-in of a traced computation, which has no values."""
+        return True
+
     def identity(self, array: Any) -> Hashable:
         """Is equal for two living arrays only if they are the same values in the same memory."""
         return id(array)

@@ -18,7 +18,8 @@ def _is_key(array: Any) -> bool:
 
 def _sharding_to_keep(like: Any, shape: tuple[int, ...]) -> Any:
     """An uncommitted array must stay so: JAX moves those freely, and compiles anew otherwise."""
-    if isinstance(like, jax.Array) and like.shape == shape and like.committed:
+    is_array = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer)
+    if is_array and like.shape == shape and like.committed:
         return like.sharding
     return None
 
@@ -30,6 +31,9 @@ class _Jax(Framework):
         if _is_key(array):
             return f"{_KEY_PREFIX}{jax.random.key_impl(array)}"
         return NUMPY.dtype_name(np.empty(0, array.dtype))
+
+    def is_concrete(self, array: Any) -> bool:
+        return not isinstance(array, jax.core.Tracer)
 
     def to_numpy(self, array: Any) -> Array:
         return np.asarray(jax.random.key_data(array) if _is_key(array) else array)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from orbit_lite import _context, _nest
 from orbit_lite._state._slots import Slot, Undo
 
 
@@ -80,6 +81,15 @@ def global_slots() -> dict[str, GeneratorSlot]:
         if torch.cuda.is_initialized():
             for index, generator in enumerate(torch.cuda.default_generators):
                 slots[f"torch.cuda.{index}"] = _TorchSlot(generator)
+    return slots
+
+
+def shared_generators() -> dict[str, Slot]:
+    """The generators that a runner's data may share with its steps, named as in a sentence."""
+    slots: dict[str, Slot] = {f"the global {name}": slot for name, slot in global_slots().items()}
+    for slot, path in _context.current().slots().items():
+        if isinstance(slot, GeneratorSlot):
+            slots[f"the '{_nest.format_path(path)}'"] = slot
     return slots
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import io
 import logging
 import numbers
 import sys
@@ -58,6 +59,13 @@ class Grouping(dict[Any, Any]):
 class Searchable:
     """A class that speaks the protocol by way of the search, and is therefore entered."""
 
+    # Whether it looks after the position of the DataLoaders that it holds.
+    _runs_its_loaders = False
+
+    def _needs_plain_values(self) -> bool:
+        """Whether a restart would miss the plain values that it holds."""
+        return True
+
     def _state_extras(self) -> dict[str, Any]:
         """State to find beside the attributes."""
         return {}
@@ -69,6 +77,7 @@ class Findings:
         self.slots: list[Slot] = []
         # Numbers, arrays and containers that no slot holds.
         self.plain: dict[_nest.Path, Any] = {}
+        self.iterators: list[_nest.Path] = []
         # About how many microseconds the search took, counted so that every run gets the same.
         self.cost = 0
 
@@ -85,20 +94,22 @@ class _Search:
         # Holding each value keeps its id from being used again.
         self._nodes: dict[int, tuple[Any, Node]] = {}
         self._parents: dict[Node, list[Group]] = collections.defaultdict(list)
-        self._queue: collections.deque[tuple[Any, Group, _nest.Path, bool]] = collections.deque()
+        self._queue: collections.deque[tuple[Any, Group, _nest.Path, Searchable]] = (
+            collections.deque()
+        )
         self._groups: list[tuple[Any, Group]] = []
 
     def run(self, objects: Grouping) -> Findings:
-        self._queue.append((objects, self._found.graph, (), False))
+        self._queue.append((objects, self._found.graph, (), Searchable()))
         while self._queue:
             self._enter(*self._queue.popleft())
         self._prune()
         return self._found
 
-    def _enter(self, value: Any, group: Group, path: _nest.Path, covered: bool) -> None:
+    def _enter(self, value: Any, group: Group, path: _nest.Path, owner: Searchable) -> None:
         self._groups.append((value, group))
-        if isinstance(value, Searchable):
-            covered = covered or OWN_STATE in value._state_extras()
+        owner = value if isinstance(value, Searchable) else owner
+        covered = not owner._needs_plain_values()
         for key, child in _members(value):
             self._found.cost += 2
             child_path = (*path, key)
@@ -108,14 +119,18 @@ class _Search:
                 is_plain = _holds_only_scalars(child)
             if not covered and (is_plain or isinstance(child, _CONTAINERS)):
                 self._found.plain[child_path] = child
-            node = None if is_plain else self._node(child, child_path, group.open, covered)
+            node = None if is_plain else self._node(child, child_path, group.open, owner)
             if node is not None:
                 group.children[key] = node
                 self._parents[node].append(group)
 
-    def _node(self, value: Any, path: _nest.Path, asked_for: bool, covered: bool) -> Node | None:
+    def _node(
+        self, value: Any, path: _nest.Path, asked_for: bool, owner: Searchable
+    ) -> Node | None:
         if id(value) in self._nodes:
             return self._nodes[id(value)][1]
+        if owner._runs_its_loaders and _is_torch(value, "DataLoader"):
+            return None
         node: Node | None = value if isinstance(value, Slot) else slot_for(value)
         if isinstance(node, Slot):
             if id(node.target) in self._exclude:
@@ -125,7 +140,10 @@ class _Search:
         elif is_enterable(value):
             is_open = asked_for and isinstance(value, dict)
             node = Group(is_open, optional=isinstance(value, Grouping) and value.optional)
-            self._queue.append((value, node, path, covered))
+            self._queue.append((value, node, path, owner))
+            is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+            if is_iterator and owner._needs_plain_values():
+                self._found.iterators.append(path)
         else:
             return None
         self._nodes[id(value)] = value, node
@@ -186,8 +204,6 @@ def slot_for(value: Any) -> Slot | None:
     if "torch" in sys.modules:
         from orbit_lite._state import _torch
 
-        if isinstance(value, _torch.NOT_ENTERED):
-            return None
         if slot := _torch.slot_for(value):
             return slot
     return ProtocolSlot(value) if speaks_protocol(value) else generator_slot(value)
@@ -200,11 +216,11 @@ def could_hold_state(value: Any) -> bool:
 def is_enterable(value: Any) -> bool:
     if isinstance(value, _NOT_ENTERED) or type(value) in _nest.SCALAR_TYPES or _arrays.of(value):
         return False
-    if "torch" in sys.modules:
-        from orbit_lite._state import _torch
+    return not (_is_torch(value, "Dataset") or _is_torch(value, "DataLoader"))
 
-        return not isinstance(value, _torch.NOT_ENTERED)
-    return True
+
+def _is_torch(value: Any, class_name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), class_name, ()))
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -229,6 +245,10 @@ def attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
     for name, descriptor in slots:
         with contextlib.suppress(AttributeError):  # Not set yet.
             yield name, descriptor.__get__(value)
+
+
+def scratch_names(kind: Any) -> frozenset[str]:
+    return _layout(kind)[0]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ Misfits: TypeAlias = dict[_nest.Path, str]
 
 MISSING = "the program has it, but it was not saved"
 EXTRA = "it was saved, but the program does not have it"
-_LARGEST_LIGHT_ARRAY = 2**20
+_LARGEST_LIGHT_ARRAY = 2**16
 
 
 class Slot(abc.ABC):

@@ -11,8 +11,6 @@ import torch
 from orbit_lite import _nest
 from orbit_lite._state._slots import Misfits, ProtocolSlot, Slot, fit_arrays
 
-NOT_ENTERED = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
-
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 _PLAIN_LOADERS = (
     torch.nn.Module._load_from_state_dict,

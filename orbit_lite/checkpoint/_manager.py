@@ -197,13 +197,16 @@ class CheckpointManager(Opaque):
     def _prune(self) -> None:
         if self._max_to_keep is None:
             return
-        if old := self._folder.steps()[: -self._max_to_keep]:
-            best = self._best()
-            kept = best and best[0], self._client.pinned_step(self._folder)
-            for step in old:
-                if step not in kept:
-                    self._folder.delete(step)
-                    self._client.seen.pop(step, None)
+        steps, pinned = self._folder.steps(), self._client.pinned_step(self._folder)
+        # A pause's checkpoint has passed no action's check, so it takes the place of no other.
+        regular = [step for step in steps if not self._folder.notes(step).get("paused")]
+        kept = {*regular[-self._max_to_keep :], *steps[-1:], pinned}
+        # A rollback would make the best up to the pinned one the best again.
+        kept.update(best[0] for best in (self._best(), self._best(up_to=pinned)) if best)
+        for step in steps:
+            if step not in kept:
+                self._folder.delete(step)
+                self._client.seen.pop(step, None)
 
     def _set_damaged_aside(self) -> None:
         while self._client.damaged:
@@ -229,7 +232,7 @@ class CheckpointManager(Opaque):
         value = self._objective.read(metrics)
         return {} if math.isnan(value) else {"score": self._objective.describe(value)}
 
-    def _best(self) -> tuple[int, float] | None:
+    def _best(self, up_to: int | None = None) -> tuple[int, float] | None:
         """The step and score of the best checkpoint, counting one that is being written."""
         if self._objective is None:
             return None
@@ -239,6 +242,8 @@ class CheckpointManager(Opaque):
             notes[in_flight.notes["step"]] = in_flight.notes
         best = None
         for step, score in ((step, notes[step].get("score")) for step in sorted(notes)):
+            if up_to is not None and step > up_to:
+                break
             if score and score["metric"] == self._objective.metric:
                 value = float(score["value"])
                 if self._objective.improves(value, None if best is None else best[1]):

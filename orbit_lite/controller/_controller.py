@@ -100,10 +100,10 @@ class Controller(_context.Opaque):
             {"train_actions": self._train_actions, "eval_actions": self._eval_actions},
             global_step,
         )
-        self._work = Work(self._run, self._reporter, self._pause)
         self._store = Store(
             self._run, self._reporter, checkpoint_manager, enable_async_checkpointing, restore
         )
+        self._work = Work(self._run, self._reporter, self._pause, self._store.watch)
         self._status: Status | None = None
         self._running: str | None = None
         self._save_requested = False
@@ -145,9 +145,16 @@ class Controller(_context.Opaque):
         """Evaluates, runs the eval actions and writes the row, but saves no checkpoint."""
         _checks.require(self._run.evaluator, "an `evaluator`", "evaluate()")
         steps = _arguments.evaluation_steps("steps", steps)
+        output = {}  # Stays so if the time limit cuts the evaluation short.
         with self._call("evaluate()"):
-            return self._evaluate(steps)
-        return {}  # The time limit cut it short.
+            output = self._evaluate(steps)
+        if self._save_requested:
+            self.save_checkpoint()
+        elif output and self._run.trainer is not None and self._store.is_best:
+            logger.warning(
+                "This is a new best, but evaluate() does not save. save_checkpoint() does."
+            )
+        return output
 
     def evaluate_continuously(
         self,
@@ -176,8 +183,8 @@ class Controller(_context.Opaque):
         """Saves the present step. Called from a hook or an action, saves at that loop's end."""
         _checks.require(self._run.trainer, "a `trainer`", "save_checkpoint()")
         manager = self._store.required_manager("save_checkpoint()")
-        if self._running:
-            self._save_requested = True
+        self._save_requested = self._running is not None
+        if self._save_requested:
             return manager._folder.path(self._run.step)
         self._run.take_step_from_variable()
         with self._store.locked(), contextlib.closing(self._reporter):
@@ -208,15 +215,12 @@ class Controller(_context.Opaque):
             if self._is_over(schedule):
                 logger.warning("Nothing to train: %s.", self._why_over(schedule))
             self._reporter.start(run.step, schedule.target)
-            try:
-                self._loop(schedule)
-            except Paused:
-                self._store.save_paused()
-                raise
+            self._loop(schedule)
             if self._ran_out(schedule):
                 raise OutOfDataError(
                     f"`train_dataset` ended at step {run.step}, before the target of "
-                    f"{schedule.target}. Repeat the data, or pass -1 to train until it ends."
+                    f"{schedule.target}. Pass -1 to train until it ends, or train in a new "
+                    "directory on data that repeats."
                 )
 
     def _loop(self, schedule: Schedule) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import time
 import zipfile
@@ -109,6 +110,7 @@ class Follower:
             self._run.set_step(step)
             if step < self._last[1]:  # The run has gone back.
                 self._reporter.set_aside_after(step)
+                self._load_best(up_to=step)
             output = evaluate()
             self._reporter.sync()
             if objective := self._manager._objective:
@@ -134,14 +136,15 @@ class Follower:
                     copy_as_zip.writestr(_SCORE, json.dumps(score) + "\n")
         self._load_best()
 
-    def _load_best(self) -> None:
+    def _load_best(self, up_to: float = math.inf) -> None:
         objective = self._manager._objective
         if objective is None or not (self._best / STATE_FILE).exists():
             return
         with open_checkpoint(self._best) as archive:
             text = archive.read_member(_SCORE)
         score = json.loads(text)
-        self._best_value = float(score["value"]) if score["metric"] == objective.metric else None
+        counts = score["metric"] == objective.metric and score["step"] <= up_to
+        self._best_value = float(score["value"]) if counts else None
         with (
             _files.explained(f"write {self._best / _SCORE}"),
             _files.replacing(self._best / _SCORE) as file,

@@ -173,9 +173,9 @@ class InputWaitNotice:
         if not timed and any([cursor.time_stages() for cursor in feed.cursors()]):  # noqa: C419
             return  # The next loop will tell the stage.
         self._is_given = True
-        advice = "; ".join(stages) or "Load ahead, with a loader's workers or Dataset.prefetch"
+        advice = "Load ahead, with a loader's workers or Dataset.prefetch"
+        if stages:
+            advice = f"The slowest stage is {'; '.join(stages).rstrip('.')}"
         logger.warning(
-            "Training waits for its input %.0f%% of the time. %s.",
-            100 * fraction,
-            advice[0].upper() + advice[1:].rstrip("."),
+            "Training waits for its input %.0f%% of the time. %s.", 100 * fraction, advice
         )

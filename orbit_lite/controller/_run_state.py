@@ -1,11 +1,11 @@
 """All that a controller saves beside the user's objects."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
-from orbit_lite import _arguments, _arrays, _nest, _state
+from orbit_lite import _arguments, _arrays, _context, _nest, _state
 from orbit_lite._context import Clock
 from orbit_lite._state._generators import GlobalGenerators
 from orbit_lite.actions._conditions import Action, by_class_name
@@ -54,6 +54,11 @@ class _ClockVariable(Variable):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
 
+    @property  # type: ignore[misc]
+    def value(self) -> Any:
+        context = _context.current()
+        return self._value if context.tracer is None else context.tracer.step()
+
     @property
     def _value(self) -> Any:
         return self._clock.read()
@@ -94,8 +99,8 @@ class RunState:
         self.progress = Progress()
         # The output of the latest evaluation.
         self.result: dict[str, Any] = {}
-        # An error or an interrupt may have left a step half done.
-        self.is_torn = False
+        # The work that is under way, or that an error left half done. Either is not fit to save.
+        self.unfinished: Literal["loop", "evaluation"] | None = None
         self.generators = GlobalGenerators()
         self.take_step_from_variable()
 

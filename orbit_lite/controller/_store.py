@@ -72,7 +72,7 @@ class Store(Client):
         if "step" in archive.notes:
             run.set_step(archive.notes["step"])
         run.take_step_from_variable()
-        run.is_torn = False
+        run.unfinished = None
         if run.trainer is not None:
             run.result = result or {}
         self.is_unsaved = archive.notes.get("paused", False)
@@ -115,11 +115,10 @@ class Store(Client):
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """Surrounds a call that trains."""
+        """Surrounds a call that trains, and saves it if it is paused."""
         run, manager = self._run, self.manager
         with self.locked():
-            if run.is_torn:
-                run.is_torn = False
+            if run.unfinished == "loop":
                 logger.warning(
                     "The last call ended abruptly after step %d, perhaps with a step half done. "
                     "Going on from there; for the exact run, call restore_checkpoint() first.",
@@ -128,55 +127,64 @@ class Store(Client):
             if manager and not self.damaged and manager._folder.steps()[-1:] == [run.step]:
                 manager._prune()  # A kill may have cut it short.
             self.watch.before_call()
-            yield
+            try:
+                yield
+            except Paused:
+                if manager and self.is_unsaved and run.step and not run.unfinished:
+                    self.save(paused=True)
+                self.watch.after_call()
+                raise
             self.watch.after_call()
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        """Surrounds a training loop. If that raises, the state is not fit to save."""
+        """Surrounds a training loop and its actions."""
+        run = self._run
         if not self._has_trained:
             self.claim()
             self._check_saveable()
             if self.manager and self._rolls_back and self.pinned_step(self.manager._folder) is None:
                 self.save(anchor=True)
-        step, metrics = self._run.step, self.metrics
-        self._run.is_torn, self.is_unsaved, self.metrics = True, True, None
+        step, metrics = run.step, self.metrics
+        run.unfinished, self.is_unsaved, self.metrics = "loop", True, None
         try:
             yield
         except Paused:
-            self._run.is_torn = False
+            run.unfinished = None
             raise
-        if self._run.step == step:  # The data had ended.
+        if run.step == step:  # The data had ended.
             self.metrics = metrics
         self.watch.after_loop()
         if not self._has_trained:
             self._check_saveable()  # Some state exists only after a step.
-        self._run.is_torn, self._has_trained = False, True
+        run.unfinished, self._has_trained = None, True
 
     @contextlib.contextmanager
     def acting_on_evaluation(self) -> Iterator[None]:
-        was_torn, self._run.is_torn = self._run.is_torn, True
-        self.watch.after_evaluation()
+        run = self._run
+        run.unfinished = run.unfinished or "evaluation"
         yield
         self.watch.after_actions()
-        self._run.is_torn = was_torn
-
-    def save_paused(self) -> None:
-        if self.manager is not None and self.is_unsaved and self._run.step:
-            self.save(paused=True)
+        if run.unfinished == "evaluation":
+            run.unfinished = None
 
     def save_if_due(self, is_wanted: bool) -> None:
-        manager, step = self.manager, self._run.step
-        if manager is None:
+        manager, run = self.manager, self._run
+        if manager is None or not self.is_unsaved:
             return
-        is_best = self.metrics is not None and manager._is_new_best(self.metrics)
-        is_late = manager._seconds is not None and (
-            time.monotonic() - self._saved_at >= manager._seconds
-        )
-        is_loop_end = step > 0 and self._run.progress.loop_start is None
-        is_due = is_loop_end and (is_on(step, self.interval) or is_late)
-        if self.is_unsaved and (is_wanted or is_best or is_due):
+        waited = time.monotonic() - self._saved_at
+        is_late = manager._seconds is not None and waited >= manager._seconds
+        is_loop_end = run.step > 0 and run.progress.loop_start is None and not run.unfinished
+        if is_wanted or (
+            is_loop_end and (is_on(run.step, self.interval) or is_late or self.is_best)
+        ):
             self.save()
+
+    @property
+    def is_best(self) -> bool:
+        return bool(
+            self.manager and self.metrics is not None and self.manager._is_new_best(self.metrics)
+        )
 
     def save(self, **notes: bool) -> Path:
         manager = self.required_manager("save_checkpoint()")
@@ -191,10 +199,11 @@ class Store(Client):
     def capture(self, step: int) -> Contents:
         run = self._run
         assert self.manager is not None
-        if run.is_torn:
+        if run.unfinished:
             raise FailedPreconditionError(
-                "Cannot save: the last call ended in the middle of a step or a loop's end, so the "
-                "state may be half changed. Call restore_checkpoint(), or train on."
+                f"Cannot save: the {run.unfinished} at step {run.step} has not finished, so the "
+                "state may be half changed. After an error, call restore_checkpoint() or train "
+                "further. In a hook or an action, call the controller's save_checkpoint()."
             )
         self.claim()
         graph = run.find().graph
@@ -232,13 +241,15 @@ class Store(Client):
                 f"{request.finding}, and {manager.directory} has no checkpoint to roll back to."
             ) from request
         slots = self._run.slots()
-        keep_counts = _state.hold_all(filter(_is_rollback, slots))
+        put_back = _state.hold_all(
+            each for each in slots if _is_rollback(each) or _is_data(each, slots)
+        )
         with contextlib.ExitStack() as stack:
             for slot in slots:
                 if isinstance(slot, Feed) and slot.name == "train_dataset":
                     stack.enter_context(slot.pinned())
             self.restore(stack.enter_context(open_checkpoint(manager._folder.path(anchor))))
-        keep_counts()
+        put_back()
         logger.warning(
             "%s. Rolled back to step %d, skipping the data since.", request.finding, anchor
         )
@@ -254,6 +265,12 @@ class Store(Client):
 
 def _is_rollback(slot: _state.Slot) -> bool:
     return isinstance(slot.target, RollbackOnNonFinite)
+
+
+def _is_data(slot: _state.Slot, slots: list[_state.Slot]) -> bool:
+    """Whether it is an iterator or a stream that the trainer holds itself."""
+    feeds = (each for each in slots if isinstance(each, Feed))
+    return isinstance(slot.target, Iterator) or any(feed.reads(slot.target) for feed in feeds)
 
 
 def _is_inside(path: Path, folder: Path) -> bool:

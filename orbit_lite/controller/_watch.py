@@ -6,6 +6,7 @@ The work is counted, not timed, and rationed, so that it cannot grow with the ru
 import collections
 import math
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 
 from orbit_lite import _arrays, _nest, _state
 from orbit_lite._context import logger
+from orbit_lite._state._search import attributes_of
 from orbit_lite.checkpoint._writing import RESERVED
 from orbit_lite.errors import FailedPreconditionError, UntrackedStateWarning
 from orbit_lite.loops._feed import Feed
+from orbit_lite.variable import Variable
 
 # In the units of `Findings.cost`, for each loop. A program that costs more is looked at less often.
 _LEAST_ALLOWANCE = 400
@@ -28,12 +31,14 @@ _UNREAD = object()
 class Watch:
     def __init__(self, find: Callable[[], _state.Findings] | None) -> None:
         """Without `find`, as in a run that saves nothing, there is nothing to look at."""
+        self._is_on = find is not None
         self._find = find or _state.Findings
         found = self._find()
         self._graph = found.graph
         self._allowance = min(max(2 * found.cost, _LEAST_ALLOWANCE), _MOST_ALLOWANCE)
         self._cost = self._credit = found.cost
         self._prints: dict[_nest.Path, Any] = {}
+        self._saved: weakref.WeakSet[Variable] = weakref.WeakSet()
         self._reported: set[Any] = set()
         self._counts: collections.Counter[str] = collections.Counter()
 
@@ -49,11 +54,10 @@ class Watch:
         if self._can_afford() or is_turn:
             self._look(report=True, large=is_turn)
 
-    def after_evaluation(self) -> None:
-        """A paused evaluation is done again whole, so it may keep plain values of its own."""
-        is_current = self._credit == 0
-        if self._can_afford():
-            self._look(report=not is_current, large=False)
+    def after_steps(self) -> None:
+        """Catches a running total that the end hook resets."""
+        if self._is_turn("steps"):
+            self._look(report=True, large=False)
 
     def after_actions(self) -> None:
         if self._can_afford():
@@ -69,7 +73,8 @@ class Watch:
 
     def _look(self, report: bool, large: bool) -> None:
         found = self._find()
-        self._cost, self._credit = found.cost, 0
+        self._cost = found.cost
+        self._credit = min(self._credit - found.cost, 0) if found.cost > self._allowance else 0
         if report or self._counts["loop"]:
             self.require_same_state(found.graph)
         prints = {}
@@ -79,6 +84,13 @@ class Watch:
             if report and old is not _UNREAD and prints[path] != old:
                 self._report_change(path, value, old, new)
         self._prints = prints
+        for path in found.iterators:
+            if self._is_new(path):
+                logger.warning(
+                    "%s is an iterator whose position no checkpoint holds. If training reads it, "
+                    "make it with iter(ol.Dataset.from_iterable(...)).",
+                    _name(path),
+                )
         for feed in found.slots:
             if isinstance(feed, Feed) and feed.lost_dataset and self._is_new(feed.name):
                 _warn(
@@ -97,6 +109,24 @@ class Watch:
                     "name its attribute in the class's `scratch_attributes`."
                 )
 
+    def is_saved(self, variable: Variable) -> bool:
+        if self._is_on and variable not in self._saved:
+            if not self._holds(self._find().slots, variable, set()):
+                return False
+            self._saved.add(variable)
+        return True
+
+    def _holds(self, slots: list[_state.Slot], variable: Variable, seen: set[int]) -> bool:
+        """A protocol object is trusted to save the Variables inside it."""
+        if any(slot.target is variable for slot in slots):
+            return True
+        holders = [
+            s.target for s in slots if type(s) is _state.ProtocolSlot and id(s.target) not in seen
+        ]
+        seen.update(map(id, holders))
+        inside = _state.Grouping(enumerate(dict(attributes_of(holder)) for holder in holders))
+        return bool(holders) and self._holds(_state.search(inside).slots, variable, seen)
+
     def _is_new(self, key: Any) -> bool:
         is_new = key not in self._reported
         self._reported.add(key)
@@ -113,7 +143,9 @@ class Watch:
                     "name it in `scratch_attributes`.",
                     _name(path),
                 )
-        elif new is not None and old is not None and self._is_new(path):
+        elif (
+            new is not None and not (old is None and isinstance(new, _Size)) and self._is_new(path)
+        ):
             _warn(
                 f"{_name(path)} changed during training, but no checkpoint holds it, so a resumed "
                 "run would differ. Make it an ol.Variable, or, if it does not matter, name its "

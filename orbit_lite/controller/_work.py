@@ -11,13 +11,17 @@ from orbit_lite.controller._pause import SignalsAndClock
 from orbit_lite.controller._reporting import InputWaitNotice, Reporter
 from orbit_lite.controller._run_state import RunState
 from orbit_lite.controller._schedule import Schedule
+from orbit_lite.controller._watch import Watch
 from orbit_lite.loops._feed import Feed
 from orbit_lite.loops._supervision import NoStrayStop, Paused, Supervision
 from orbit_lite.standard_runner import StandardTrainer
 
 
 class Work:
-    def __init__(self, run: RunState, reporter: Reporter, pause: SignalsAndClock) -> None:
+    def __init__(
+        self, run: RunState, reporter: Reporter, pause: SignalsAndClock, watch: Watch
+    ) -> None:
+        self._watch = watch
         self._run = run
         self._reporter = reporter
         self._pause = pause
@@ -36,7 +40,7 @@ class Work:
     def train_loop(self, schedule: Schedule) -> dict[str, Any] | None:
         """Trains to the next loop's end. Returns its output, or None if no step finished."""
         run, progress, first = self._run, self._run.progress, self._run.step
-        supervision = Supervision(run.trainer, self._pause)
+        supervision = self._supervise(run.trainer)
         if progress.loop_start is None or progress.loop_start >= first:
             progress.loop_start = first
         else:
@@ -59,6 +63,11 @@ class Work:
         output = _outputs.as_output(returned, f"{type(run.trainer).__name__}'s loop")
         self._add_timings(output, supervision, run.step - first, time.perf_counter() - began)
         return output
+
+    def _supervise(self, runner: Any) -> Supervision:
+        supervision = Supervision(runner, self._pause)
+        supervision.is_saved, supervision.before_end = self._watch.is_saved, self._watch.after_steps
+        return supervision
 
     def _call_trainer(self, supervision: Supervision, count: int) -> Any:
         run, clock = self._run, self._run.clock
@@ -117,7 +126,7 @@ class Work:
                 prefix = f"{name}/" if several else ""
                 if sink is not None:
                     sink.prefix = prefix
-                supervision = Supervision(evaluator, self._pause)
+                supervision = self._supervise(evaluator)
                 outputs[name] = _evaluate_one(supervision, evaluator, steps)
                 statistics.update({prefix + k: v for k, v in supervision.statistics.items()})
         except BaseException:

@@ -18,7 +18,7 @@ import numpy as np
 
 from orbit_lite import _arguments, _arrays, _context, _nest, _state
 from orbit_lite._context import logger
-from orbit_lite._state._generators import generator_slot, global_slots
+from orbit_lite._state._generators import generator_slot, shared_generators
 from orbit_lite._state._search import attributes_of, is_enterable
 from orbit_lite.data import _torch_loader
 from orbit_lite.errors import (
@@ -32,7 +32,7 @@ from orbit_lite.errors import (
 _NEVER_RANDOM = (list, tuple, range, np.ndarray, itertools.repeat)
 # Far enough for loader.batch_sampler.sampler.generator and loader.dataset.transform.rng.
 _GENERATOR_DEPTH = 4
-_STATE_KEYS = {"taken", "ended", "generators", "first", "inner"}
+_STATE_KEYS = {"taken", "ended", "generators", "first", "inner", "own"}
 
 
 def is_iterable(value: Any) -> bool:
@@ -103,7 +103,6 @@ class ForeignReader:
     def __init__(self, source: ForeignSource, pass_index: int) -> None:
         self._source = source
         self._pass_index = pass_index
-        self.in_background = False
         self.on_open: Callable[[Any, Iterator[Any]], None] = lambda iterable, iterator: None
         self.iterator: Any = None
         self.taken = 0
@@ -114,6 +113,9 @@ class ForeignReader:
         self._generators: dict[str, Any] | None = None
         self._first: int | None = None
         self._inner: Any = None
+        # The data's own generators, which its state_dict() may not bring back to where they were.
+        self._own: dict[str, _state.Slot] = {}
+        self._own_saved: dict[str, Any] = {}
         self.elements = self._new_elements()
 
     def _new_elements(self) -> Iterator[Any]:
@@ -161,6 +163,7 @@ class ForeignReader:
             "generators": generators,
             "first": self._first,
             "inner": self._inner_state(),
+            "own": self._own_states(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -171,7 +174,7 @@ class ForeignReader:
         self._release()
         self.taken, self._ended = state["taken"], state["ended"]
         self._generators, self._first = state["generators"], state["first"]
-        self._inner = state["inner"]
+        self._inner, self._own_saved = state["inner"], state["own"]
         self._resumed = True
         self.elements = self._new_elements()
 
@@ -193,6 +196,9 @@ class ForeignReader:
             self._inner if stateful is None else _state.InMemory(stateful.state_dict()).read(None)
         )
 
+    def _own_states(self) -> dict[str, Any]:
+        return self._own_saved if self._stateful is None else _read_all(self._own)
+
     def _release(self) -> None:
         iterator, self.iterator, self._stateful = self.iterator, None, None
         _torch_loader.end(iterator)
@@ -201,14 +207,14 @@ class ForeignReader:
                 iterator.close()
 
     def _open(self) -> Iterator[Any]:
-        self._inner = self._inner_state()
+        self._inner, self._own_saved = self._inner_state(), self._own_states()
         self._release()
-        shared = {} if type(self._source._iterable) in _NEVER_RANDOM else _shared_generators()
+        shared = {} if type(self._source._iterable) in _NEVER_RANDOM else shared_generators()
         if self.taken:
             return self._resume(shared)
         before = _read_all(shared)
         iterable = self._source._next_iterable()
-        own = _generators_in(iterable, but=shared)
+        own = self._own = _generators_in(iterable, but=shared)
         if self._resumed:
             self._prepare_for_resuming(iterable, {**shared, **own})
             _write_all(own, self._generators or {})
@@ -216,16 +222,12 @@ class ForeignReader:
         self._start(iterable, self._inner if self._resumed else None)
         first = list(itertools.islice(self.iterator, 1))
         self._first = None if self._stateful else _checksum(first)
-        if self.in_background and (drawn := _changed(shared, before)):
-            _warn_inexact(
-                f"it is read in a background thread while {drawn} is in use, so the order of the "
-                "draws is left to chance. Give the data a generator of its own"
-            )
         return itertools.chain(first, self.iterator) if first else iter(())
 
     def _start(self, iterable: Any, inner: Any = None) -> None:
         asks_iterable = _state.speaks_protocol(iterable)
-        if asks_iterable and inner is not None:
+        # One that the trainer holds too has been restored with it, and may have changed since.
+        if asks_iterable and inner is not None and not _is_held(iterable):
             iterable.load_state_dict(inner)
         is_sequence = not isinstance(iterable, Iterable) and isinstance(iterable, Sized)
         self.iterator = (
@@ -253,13 +255,15 @@ class ForeignReader:
         try:
             _write_all(shared, self._generators or {})
             iterable = self._source._next_iterable()
-            own = _generators_in(iterable, but=shared)
+            own = self._own = _generators_in(iterable, but=shared)
             self._prepare_for_resuming(iterable, {**shared, **own})
             _write_all(own, self._generators or {})
             self._start(iterable, self._inner)
             if self._inner is None:
                 self._skip(iterable, shared, present)
-            elif self._stateful is None:
+            elif self._stateful is not None:
+                _write_all(own, self._own_saved)
+            else:
                 raise StateMismatchError(
                     "The saved position is that of data with a state_dict(), but "
                     f"{type(iterable).__name__} has none. Use a new directory."
@@ -321,10 +325,8 @@ def _warn_inexact(reason: str) -> None:
     warnings.warn(f"The data may not resume exactly: {reason}.", OrbitWarning, stacklevel=2)
 
 
-def _shared_generators() -> dict[str, _state.Slot]:
-    """The generators that the data may share with the steps, and that a replay must not move."""
-    slots: dict[str, _state.Slot] = {f"the global {k}": v for k, v in global_slots().items()}
-    return {**slots, **_context.current().generators()}
+def _is_held(iterable: Any) -> bool:
+    return any(slot.target is iterable for slot in _context.current().slots())
 
 
 def _generators_in(

@@ -9,11 +9,12 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
-from orbit_lite import _arguments, _context, _nest, _state
+from orbit_lite import _arguments, _nest, _state
 from orbit_lite._context import logger
 from orbit_lite._histogram import Histogram
-from orbit_lite._state._generators import global_slots
+from orbit_lite._state._generators import shared_generators
 from orbit_lite.data import _identity
+from orbit_lite.data._blocks import gather_batches
 from orbit_lite.data._bottleneck import name_slowest
 from orbit_lite.data._elements import copy_of
 from orbit_lite.data._observer import Observer, Samples
@@ -103,7 +104,8 @@ class DatasetIterator:
         self._stop("closed")
 
     def __del__(self) -> None:
-        self._scope.close()
+        if hasattr(self, "_scope"):  # A copy that failed has none.
+            self._scope.close()
 
     def _stage_for(self, saved: list[Any], on_change: str) -> Stage:
         adapted = _identity.with_saved_ranges(self._own_stage, saved)
@@ -171,7 +173,7 @@ class DatasetIterator:
             "Resuming the dataset by replay: reading and skipping %d elements.", self._offset
         )
         # The steps have moved these on since, so the replay must leave them where they are.
-        generators = [*global_slots().values(), *_context.current().generators().values()]
+        generators = shared_generators().values()
         put_back = _state.hold_all(generators)
         try:
             skipped = sum(1 for _ in itertools.islice(self._cursor.elements, self._offset))
@@ -191,6 +193,18 @@ class DatasetIterator:
                 "by replay. To resume at once, shuffle arrays, numbers and strings.",
                 error,
             )
+
+    def _next_batches(self, most: int) -> Any:
+        """The next whole batches, stacked, if they can be had in one gather. Otherwise None."""
+        stacked, count = gather_batches(
+            self._stage, self._scope, self._offset + self._consumed, most
+        )
+        self._seek_by(count)
+        return stacked
+
+    def _seek_by(self, count: int) -> None:
+        if count:
+            self._move_to(self._stage, None, self._offset + self._consumed + count)
 
     def _subscribe(self, samples: Samples) -> None:
         if self._has_subscriber and self._observer.samples is not samples:

@@ -215,7 +215,6 @@ class Stream(Stage):
 
     def _open(self, scope: Scope, pass_index: int, mark: Any) -> Cursor:
         reader = self.source.reader(pass_index)
-        reader.in_background = scope.ahead
         if mark is not None:
             reader.load_state_dict(mark)
         scope.on_close(reader.close)

@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from orbit_lite import _context, _nest
+from orbit_lite import _nest
 from orbit_lite._context import logger
-from orbit_lite._state._generators import global_slots
+from orbit_lite._state._generators import shared_generators
 from orbit_lite.data._plan import Plan
 from orbit_lite.data._scope import Scope, closed_error
 from orbit_lite.data._stage import Cursor, Stage
@@ -172,8 +172,7 @@ def watching_draws(scope: Scope, stage: Stage, elements: Iterator[Any]) -> Itera
         if observer.has_noticed_draws or stage in observer.watched:
             return
         observer.watched.add(stage)
-        slots = {f"the global {name}": slot for name, slot in global_slots().items()}
-        slots.update(_context.current().generators())
+        slots = shared_generators()
         before = {name: slot.read() for name, slot in slots.items()}
         fetched = list(itertools.islice(elements, 1))
         if drawn := [name for name in slots if not _nest.equal(slots[name].read(), before[name])]:

@@ -193,6 +193,8 @@ class Feed(_state.Slot):
         self._is_pinned = False
 
     def replace(self, dataset: Any) -> None:
+        if _context.current().tracer is not None:
+            raise FailedPreconditionError(f"A compiled step cannot set `{self.name}`. Use a hook.")
         sources = _sources(self.name, dataset)
         is_in_run = _context.current().clock is not None
         if self._positions is not None and not is_in_run:
@@ -231,6 +233,12 @@ class Feed(_state.Slot):
             self._iterators = _nest.map_leaves(lambda c: c.for_steps(self.timed), self.open())
             self.tally.attention = False
         return self._iterators
+
+    def reads(self, iterable: Any) -> bool:
+        sources = [source for _, source in _nest.leaves(self._sources)]
+        stages = [stage for s in sources if isinstance(s, Dataset) for stage in s._stage.lineage()]
+        sources += [getattr(stage, "source", None) for stage in stages]
+        return any(isinstance(s, ForeignSource) and s._iterable is iterable for s in sources)
 
     def require_end(self, must_end: bool) -> None:
         self.tally.must_end = must_end
@@ -291,7 +299,8 @@ class Feed(_state.Slot):
                 for _, cursor in _nest.leaves(self._cursors_at(saved["positions"], Tally())):
                     cursor.close()
         except StateMismatchError as error:
-            misfits[path] = str(error).rstrip(".")
+            # The iterator's own advice is about arguments that a restore does not have.
+            misfits[path] = str(error).partition(". Build the same")[0].rstrip(".")
             return {**saved, "positions": None, "ended": False}
         return saved
 

@@ -33,12 +33,12 @@ def run_steps(
         except (StopIteration, RuntimeError) as error:
             if not _is_end_of(feed, error):
                 raise
-            end_data(feed)
+            end_data(feed, _has_taken(feed))
             return
         if tally.attention:
             # The step caught the end itself. With a batch in hand, it still counts.
             if _has_hit_end(feed) and not _has_taken(feed):
-                end_data(feed)
+                end_data(feed, took_a_batch=False)
                 return
             iterators = feed.iterators()
         if consume is not None:
@@ -63,12 +63,12 @@ def _is_end_of(feed: Feed, error: Exception) -> bool:
     return isinstance(cause, StopIteration) and _has_hit_end(feed)
 
 
-def end_data(feed: Feed) -> None:
+def end_data(feed: Feed, took_a_batch: bool) -> None:
     """Notes that a step could not get its data."""
     feed.ended = True
     if feed.tally.must_end:
         _require_all_ended(feed)
-    if _has_taken(feed):
+    if took_a_batch:
         warnings.warn(
             f"`{feed.name}` ended in a step that had already taken a batch. That step is not "
             "counted. Make the data a whole number of steps, or catch StopIteration in the step "

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from orbit_lite._histogram import Histogram
 from orbit_lite.errors import StrayStopIterationError
+from orbit_lite.variable import Variable
 
 
 class Paused(BaseException):
@@ -28,6 +29,9 @@ class Supervision:
         # A loop that was paused began at an earlier step, and has its own way to begin again.
         self.loop_start: int | None = None
         self.begin: Callable[[Callable[[], None]], None] = lambda hook: hook()
+        # False for a Variable that a checkpointed run does not save.
+        self.is_saved: Callable[[Variable], bool] = lambda variable: True
+        self.before_end: Callable[[], None] = lambda: None
         # Filled in by a standard runner.
         self.steps: int | None = None
         self.seconds_waited: float | None = None

@@ -202,3 +202,41 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[export\]"'):
         ol.actions.ExportWeights(ol.Variable(0), tmp_path)
+
+
+def test_calling_again_does_not_save_the_ruined_state(tmp_path):
+    manager, actions = {"checkpoint_interval": 10}, [ol.actions.FailOnNonFinite()]
+    controller = controller_for(Fragile({17}), tmp_path, None, manager, train_actions=actions)
+    for target, error in [(20, NonFiniteError), (20, RuntimeError), (30, NonFiniteError)]:
+        with pytest.raises(error):
+            controller.train(target)
+    assert saved_steps(tmp_path) == [10]
+
+
+def test_a_rollback_finds_the_best_that_an_abandoned_step_had_beaten(tmp_path):
+    losses = iter([0.2, 0.5, 0.1, 0.9, 0.9])
+    manager = {
+        "checkpoint_interval": 10,
+        "max_to_keep": 1,
+        "best_metric": "loss",
+        "higher_is_better": False,
+    }
+    controller_for(
+        Fragile({17}),
+        tmp_path,
+        Scripted(lambda step: next(losses)),
+        manager,
+        train_actions=[ol.actions.RollbackOnNonFinite()],
+    ).train_and_evaluate(20, eval_interval=5)
+    assert saved_steps(tmp_path) == [5, 20]
+
+
+def test_a_rollback_keeps_the_position_of_an_iterator_that_the_trainer_holds(tmp_path):
+    trainer = Fragile({7})
+    trainer.own = iter(ol.Dataset.range(1000))
+    trainer.train_step = lambda _: Fragile.train_step(trainer, trainer.own)
+    actions = [ol.actions.RollbackOnNonFinite()]
+    controller_for(
+        trainer, tmp_path, None, {"checkpoint_interval": 5}, train_actions=actions
+    ).train(10)
+    assert trainer.total.value == 10 + 60

@@ -210,3 +210,13 @@ def test_a_timed_save_waits_for_a_loops_end(tmp_path, clock):
     trainer = Counter(on_step=tick)
     controller_for(trainer, tmp_path, manager={"checkpoint_seconds": 7}).train(27)
     assert (saved_steps(tmp_path), trainer.ends) == ([10, 20, 27], [5, 10, 15, 20, 25, 27])
+
+
+def test_a_pauses_checkpoint_takes_the_place_of_no_other(tmp_path):
+    manager = {"checkpoint_interval": 10, "max_to_keep": 2}
+    for step in 23, 26:
+        with pytest.raises(SystemExit):
+            controller_for(Counter(on_step=signal_at(step)), tmp_path, None, manager).train(30)
+        assert saved_steps(tmp_path) == [10, 20, step]
+    controller_for(Counter(), tmp_path, None, manager).train(30)
+    assert saved_steps(tmp_path) == [20, 30]

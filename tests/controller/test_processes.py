@@ -3,13 +3,23 @@
 import contextlib
 import os
 import random
+import shutil
 import signal
 import subprocess
 
 import pytest
 
 import orbit_lite as ol
-from tests.helpers import Scripted, finish, outcome, run_python, saved_steps, start_python
+from tests.helpers import (
+    Counter,
+    Scripted,
+    controller_for,
+    finish,
+    outcome,
+    run_python,
+    saved_steps,
+    start_python,
+)
 from tests.programs import killing
 
 
@@ -88,6 +98,16 @@ def test_signals_to_a_process_group_with_loader_workers(tmp_path):
     run_python(program, folder)
     run_python(program, tmp_path / "whole")
     assert outcome(folder) == outcome(tmp_path / "whole")
+
+
+def test_copying_a_live_runs_folder_does_not_drop_its_lock(tmp_path):
+    def copy_and_intrude(step):
+        shutil.copytree(tmp_path / "run", tmp_path / "copy")
+        errors.append(run_python(killing.PROGRAM, tmp_path / "run", code=1)[1])
+
+    errors = []
+    controller_for(Counter(on_step=copy_and_intrude), tmp_path / "run").train(1)
+    assert "Another run is using" in errors[0]
 
 
 def test_a_worker_that_outlives_a_killed_run_holds_no_lock(tmp_path):

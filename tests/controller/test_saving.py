@@ -125,3 +125,17 @@ def test_state_that_cannot_be_saved_is_an_error_at_the_first_loop(tmp_path):
     with pytest.raises(TypeError, match="trainer/grows/callback"):
         controller_for(trainer, tmp_path).train(1000)
     assert trainer.updates.value == 5
+
+
+def test_evaluate_saves_a_new_best_only_when_asked(tmp_path, caplog):
+    def save_at_two(output):
+        if ol.current_step() == 2:
+            controller.save_checkpoint()
+
+    evaluator = Scripted(lambda step: -step)
+    controller = controller_for(Counter(), tmp_path, evaluator, BEST, eval_actions=[save_at_two])
+    for step in 1, 2:
+        controller.train(step, checkpoint_at_completion=False)
+        controller.evaluate()
+    assert caplog.text.count("save_checkpoint()") == 1
+    assert ol.CheckpointManager(ol.Checkpoint(), tmp_path, **BEST).best_checkpoint.name == "ckpt-2"

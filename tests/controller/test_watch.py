@@ -57,6 +57,32 @@ def test_a_value_that_the_first_step_creates_is_watched_too(tmp_path):
     assert "trainer/momentum" in message
 
 
+def test_a_value_that_is_set_once_in_place_of_none_warns(tmp_path):
+    trainer = Counter(on_step=lambda step: setattr(trainer, "scale", 2.0))
+    trainer.scale = None
+    assert len(warnings_of(controller_for(trainer, tmp_path))) == 1
+
+
+def test_a_running_total_that_the_end_hook_resets_warns(tmp_path):
+    trainer = Counter(on_step=lambda step: setattr(trainer, "sum", trainer.sum + 1))
+    trainer.sum, trainer.train_loop_end = 0, lambda: setattr(trainer, "sum", 0)
+    assert len(warnings_of(controller_for(trainer, tmp_path))) == 1
+
+
+def test_a_trainers_value_that_an_evaluation_changes_warns(tmp_path):
+    trainer, evaluator = Counter(), Scripted(lambda step: setattr(trainer, "rate", 0.5) or 0)
+    trainer.rate = 1.0
+    with pytest.warns(UntrackedStateWarning, match="trainer/rate"):
+        controller_for(trainer, tmp_path, evaluator).train_and_evaluate(5)
+
+
+def test_a_plain_iterator_gets_one_notice(tmp_path, caplog):
+    trainer = Counter()
+    trainer.other = iter([1])
+    controller_for(trainer, tmp_path).train(20)
+    assert caplog.text.count("'trainer/other' is an iterator") == 1
+
+
 def test_an_actions_plain_state_is_watched(tmp_path):
     class Action:
         def __init__(self):
@@ -77,8 +103,8 @@ def test_what_does_no_harm_does_not_warn(tmp_path):
             self.last = next(iterator)
             self.label = f"step {self.last}"
 
-    trainer, evaluator = Quiet(), Scripted(lambda step: setattr(trainer, "correct", step) or 0)
-    trainer.constants, trainer.correct, trainer.rate = [float("nan"), np.full(2, np.nan)], 0, 0.1
+    trainer, evaluator = Quiet(), Scripted(lambda step: setattr(evaluator, "correct", step) or 0)
+    trainer.constants, evaluator.correct, trainer.rate = [float("nan"), np.full(2, np.nan)], 0, 0.1
     controller = controller_for(trainer, tmp_path, evaluator)
     controller.train_and_evaluate(20, eval_interval=5)
     trainer.rate = 0.01

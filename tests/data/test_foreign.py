@@ -1,4 +1,6 @@
+import gc
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -142,3 +144,24 @@ def test_an_error_in_a_sequence_does_not_end_it(error):
 
     with pytest.raises((IndexError, ol.errors.StrayStopIterationError)):
         Counter(Records()).train(-1)
+
+
+def test_a_stream_that_the_trainer_holds_is_restored_once(tmp_path):
+    class Skipping(Counter):
+        def __init__(self):
+            self.tape = Tape()
+            super().__init__(self.tape)
+
+        def train_loop_begin(self):
+            self.tape.position += 1
+
+    assert resumes_exactly(tmp_path, Skipping, stop=5, target=15)
+
+
+def test_a_dropped_trainer_leaves_no_thread(tmp_path):
+    before = set(threading.enumerate())
+    total_after(tmp_path, lambda: Counter(ol.Dataset.range(99).map(int).prefetch(2)), 3)
+    gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+    assert set(threading.enumerate()) <= before

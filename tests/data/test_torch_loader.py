@@ -73,12 +73,15 @@ def test_a_loader_is_a_dataset_as_it_is(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_stateful_loader_is_asked_instead(tmp_path, caplog, workers):
+@pytest.mark.parametrize(("workers", "own_generator"), [(0, False), (0, True), (2, True)])
+def test_a_stateful_loader_is_asked_instead(tmp_path, caplog, workers, own_generator):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
 
     def loader():
-        return stateful.StatefulDataLoader(Augmented(noise=0), 3, True, num_workers=workers)
+        generator = torch.Generator().manual_seed(1) if own_generator else None
+        return stateful.StatefulDataLoader(
+            Augmented(noise=0), 3, True, num_workers=workers, generator=generator
+        )
 
     whole = batches(tmp_path / "whole", loader, 13)
     assert batches(tmp_path / "broken", loader, 2, 4, 5, 8, 13) == whole

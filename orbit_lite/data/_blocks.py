@@ -1,0 +1,43 @@
+"""Many batches as one gather, for a loop that runs a block of steps at once."""
+
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _nest
+from orbit_lite.data._batching import Batch
+from orbit_lite.data._plan import MAX_POSITION, Block, Plan
+from orbit_lite.data._scope import Scope
+from orbit_lite.data._selecting import Reordering
+from orbit_lite.data._sources import Arrays, Range
+from orbit_lite.data._stage import Stage
+
+
+def gather_batches(stage: Stage, scope: Scope, start: int, most: int) -> tuple[Any, int]:
+    """Returns up to `most` whole batches from `start` on, stacked, and their number.
+
+    That is 0 unless the pipeline does no more than pick rows of NumPy arrays.
+    """
+    if not stage.has_random_access or not all(map(_allows_blocks, stage.lineage())):
+        return None, 0
+    positions = np.arange(start, min(start + most, stage.size, MAX_POSITION), dtype=np.int64)
+    batches = Block(positions, np.zeros_like(positions), np.zeros_like(positions))
+    while isinstance(stage, Reordering) and len(positions):
+        batches = stage._rewrite(batches)
+        stage = stage.upstream
+    if not (isinstance(stage, Batch) and stage.upstream.gathers):
+        return None, 0
+    rows = stage.rows
+    count = int(np.argmin(np.append(stage._sizes(batches) == rows, False)))
+    if not count:
+        return None, 0
+    wanted = stage._rows_of(batches.select(slice(count)))._replace(sizes=np.array([count * rows]))
+    flat = next(stage.upstream.read(scope, Plan.of(wanted)._replace(grouped=True)))
+    stacked = _nest.map_leaves(lambda leaf: leaf.reshape(count, rows, *leaf.shape[1:]), flat)
+    return (stacked, np.ones((count, rows), bool)) if stage.pad else stacked, count
+
+
+def _allows_blocks(stage: Stage) -> bool:
+    if isinstance(stage, Arrays):
+        return all(isinstance(leaf, np.ndarray) for _, leaf in _nest.leaves(stage.nest))
+    return isinstance(stage, Range | Reordering | Batch)

@@ -1,0 +1,11 @@
+"""The compiled loop.
+
+`_trace` runs the user's step once for each kind of batch, which gives a pure function from
+Variables and batches to Variables and emitted values. `_program` compiles it, for one step or for a
+block of them. `_staging` takes the batches, and `_flight` launches the programs and hands their
+results to the Variables, metrics and summaries. `_engine` ties these together.
+"""
+
+from orbit_lite.loops._jax._engine import CompiledSteps
+
+__all__ = ["CompiledSteps"]

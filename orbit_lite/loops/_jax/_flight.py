@@ -1,0 +1,202 @@
+"""Launching programs, and handing their results to Variables, metrics and summaries.
+
+The Variables change only when launches have finished, and together with the step count. No buffer
+is donated, so whatever fails or interrupts, they hold the arrays of a finished step.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from orbit_lite import _arrays, _context
+from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError
+from orbit_lite.loops._jax import _variables
+from orbit_lite.loops._jax._program import Program
+from orbit_lite.loops._jax._trace import Emitted, Trace
+from orbit_lite.variable import Variable
+
+
+class _Launch(NamedTuple):
+    emitted: list[Any]
+    steps: int
+
+
+class Flight:
+    def __init__(
+        self,
+        counter: _context.Clock,
+        name_of: Callable[[Variable], str],
+        consume: Callable[[Any], None] | None,
+    ) -> None:
+        self._counter = counter
+        self._name_of = name_of
+        self._consume = consume
+        self._context = _context.current()
+        assert self._context.clock is not None
+        self._clock = self._context.clock
+        self._program: Program | None = None
+        self._launches: list[_Launch] = []
+        self._landed = counter.step
+        self._state: list[Any] = []
+
+    def launch(self, program: Program, batches: list[Any], steps: int) -> None:
+        if program is not self._program:
+            self.land()
+            self._load(program, batches)
+        elif len(self._launches) >= program.queue:
+            self.land()
+        step = np.int32(self._clock.step) if program.trace.reads_step else None
+        if program.loops:
+            state, emitted = self._call(self._state, self._fixed, batches, step, np.int32(steps))
+        else:
+            state, emitted = self._call(self._state, self._fixed, batches, step)
+        launch = _Launch(emitted, steps)
+        # Python takes an interrupt only at calls and loops, so not between these lines.
+        self._state = state
+        self._launches += (launch,)
+        self._counter.step += steps
+
+    def _load(self, program: Program, batches: list[Any]) -> None:
+        trace = program.trace
+        state, fixed = inputs_of(trace, self._name_of)
+        # Results are committed wherever an input is, so all start there, or the second call would
+        # compile anew.
+        home = _home(state + fixed + batches)
+        self._state, self._fixed = (
+            [each if _is_committed(each) else jax.device_put(each, home) for each in arrays]
+            for arrays in (state, fixed)
+        )
+        self._call = program.compiled_for(tuple(home and each.sharding for each in self._state))
+        self._program = program
+
+    def land(self) -> None:
+        """Waits for all that was launched, and passes on the results. If any failed, none count."""
+        program, launches, state = self._program, self._launches, self._state
+        if program is None or not launches:
+            return
+        results, first = _Results(program, launches), self._landed
+        self._launches = []
+        try:
+            jax.block_until_ready((state, launches[-1].emitted))
+            self._check_overflows(program.trace, results)
+            values = _new_values(program.trace, state)
+            # One call in C, which no interrupt can cut in two.
+            changes = [(variable, "_value", value) for variable, value in values.items()]
+            list(itertools.starmap(setattr, [*changes, (self, "_landed", first + results.count)]))
+        finally:
+            self._counter.step = self._landed
+        self._deliver(program, results, first)
+
+    @staticmethod
+    def _check_overflows(trace: Trace, results: "_Results") -> None:
+        for name, flags in trace.overflows:
+            if results.column(flags).any():
+                raise InvalidArgumentError(
+                    f"{name} has overflowed: in a compiled step, a Python int has 32 bits. Count "
+                    "with ol.metrics.Sum, or turn on JAX's 64-bit mode (JAX_ENABLE_X64=1)."
+                )
+
+    def _deliver(self, program: Program, results: "_Results", first: int) -> None:
+        trace = program.trace
+        for metric, updates in trace.metric_updates.items():
+            columns = [tuple(map(results.column, update)) for update in updates]
+            metric._settle(wait=True)
+            metric._add_steps(columns, resets=metric in trace.metric_resets)
+        if program.with_summaries:
+            self._record(trace, results, first)
+        if self._consume is not None:
+            values = {variable: variable._value for variable in trace.read_variables}
+            for index in range(results.count):
+                self._consume(results.nest_at(trace.outputs, index))
+            for variable, value in values.items():
+                if variable._value is not value:
+                    raise changed_between_steps(self._name_of(variable))
+
+    def _record(self, trace: Trace, results: "_Results", first: int) -> None:
+        sink: Any = self._context.sink
+        if self._clock is self._counter:
+            steps = range(first + 1, first + results.count + 1)
+            rows = [(step - first - 1, step) for step in steps if step % sink.interval == 0]
+        else:  # An evaluation keeps each name's last value.
+            rows = [(results.count - 1, self._clock.step)]
+        for index, step in rows:
+            for name, value, finish in trace.summaries:
+                sink.add(step, name, _arrays.Fetch.done(results.at(value, index)), finish)
+        sink.write_up_to(self._clock.step - 1, wait=False)
+
+
+def changed_between_steps(name: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"eval_reduce changes {name}, which the compiled step uses, but steps run ahead of "
+        "eval_reduce. Change it in the step, in eval_begin or in eval_end."
+    )
+
+
+def inputs_of(trace: Trace, name_of: Callable[[Variable], str]) -> tuple[list[Any], list[Any]]:
+    """The arrays of the Variables that the step assigns, and of those that it only reads."""
+    state, fixed = (
+        [
+            leaf if isinstance(leaf, jax.Array) else _variables.as_input(leaf, name_of(variable))
+            for variable in variables
+            for leaf in _variables.flatten(variable._value)[0]
+        ]
+        for variables in (trace.assigned, trace.read_only)
+    )
+    return state, fixed
+
+
+def _new_values(trace: Trace, state: list[Any]) -> dict[Variable, Any]:
+    arrays = iter(state)
+    return {each: _variables.with_results(each._value, arrays) for each in trace.assigned}
+
+
+def _is_committed(array: Any) -> bool:
+    return isinstance(array, jax.Array) and bool(array.committed)
+
+
+def _home(arrays: list[Any]) -> Any:
+    shardings = [each.sharding for each in arrays if _is_committed(each)]
+    if mesh := next((each.mesh for each in shardings if isinstance(each, NamedSharding)), None):
+        return NamedSharding(mesh, PartitionSpec())
+    return next(iter(shardings), None)
+
+
+class _Results:
+    """The values that some launches emitted, brought to the host when they are asked for."""
+
+    def __init__(self, program: Program, launches: list[_Launch]) -> None:
+        self._program = program
+        self._launches = launches
+        self.count = sum(launch.steps for launch in launches)
+
+    def column(self, value: Any) -> Any:
+        """A value in each step, stacked."""
+        if value is None:
+            return None
+        if not isinstance(value, Emitted):
+            array = _arrays.to_numpy(value)
+            return np.broadcast_to(array, (self.count, *array.shape))
+        place = self._program.places[value.place]
+        if self._program.loops:
+            return np.concatenate([np.asarray(e.emitted[place])[: e.steps] for e in self._launches])
+        return np.array([np.asarray(each.emitted[place]) for each in self._launches])
+
+    def at(self, value: Any, index: int) -> _arrays.Array:
+        if not isinstance(value, Emitted):
+            return _arrays.to_numpy(value)
+        place = self._program.places[value.place]
+        if self._program.loops:
+            (launch,) = self._launches
+            return np.array(_arrays.to_numpy(launch.emitted[place])[index])
+        return np.array(_arrays.to_numpy(self._launches[index].emitted[place]))
+
+    def nest_at(self, nest: Any, index: int) -> Any:
+        return jax.tree.map(
+            lambda leaf: self.at(leaf, index) if isinstance(leaf, Emitted) else leaf,
+            nest,
+            is_leaf=lambda node: isinstance(node, Emitted),
+        )

@@ -1,0 +1,94 @@
+"""A traced step, compiled for one step or for a block of them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from orbit_lite.loops._jax._trace import Trace
+
+# Bounds on a block's batches and emitted values, and on the results that wait in a queue.
+_BLOCK_BYTES = 16 * 2**20
+_BLOCK_STEPS = 256
+
+
+def _bytes(arrays: list[Any]) -> int:
+    return sum(each.size * each.dtype.itemsize for each in arrays)
+
+
+def _steps_in_a_block(bytes_per_step: int) -> int:
+    return min(max(_BLOCK_BYTES // (bytes_per_step or 1), 1), _BLOCK_STEPS)
+
+
+class Program:
+    """Is called as `(state, fixed, batches, step)`, with a count of steps too if it loops.
+
+    `state` holds the arrays that the step assigns, and `fixed` those that it only reads.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        state: list[Any],
+        batches: list[Any],
+        *,
+        loops: bool,
+        counts_steps: bool,
+        with_summaries: bool,
+    ) -> None:
+        self.trace = trace
+        self.loops = loops
+        self.with_summaries = with_summaries
+        self._stride = int(counts_steps)
+        dropped = set() if with_summaries else trace.summary_indices
+        self._kept = [i for i in range(len(trace.emission_shapes)) if i not in dropped]
+        # For each of the trace's emissions, its place among this program's.
+        self.places = {index: place for place, index in enumerate(self._kept)}
+        emitted = _bytes([trace.emission_shapes[index] for index in self._kept])
+        per_step = _bytes(batches) + emitted
+        self.capacity = _steps_in_a_block(per_step)
+        # How many launches may be under way. Each needs room for a state of its own.
+        self.queue = 1 if loops else _steps_in_a_block(per_step + _bytes(state))
+        self.blocks: list[Any] = [None, None]
+        self.compiled_for = functools.cache(self._compile)
+
+    def _compile(self, shardings: tuple[Any, ...]) -> Any:
+        """`shardings` are the state's, or None for each array that is not committed to any."""
+        options = {"out_shardings": (list(shardings), None)} if any(shardings) else {}
+        return jax.jit(self._block if self.loops else self._step, **options)
+
+    def _step(self, state: list[Any], fixed: list[Any], batches: list[Any], step: Any) -> Any:
+        new_state, emitted = self.trace.call(step, state + fixed, batches)
+        # A weak type in the state would make the next call another program.
+        new_state = [
+            jax.lax.convert_element_type(new, new.dtype) if jax.typeof(new).weak_type else new
+            for new in new_state
+        ]
+        return new_state, [emitted[index] for index in self._kept]
+
+    def _block(
+        self, state: list[Any], fixed: list[Any], batches: list[Any], step: Any, count: Any
+    ) -> Any:
+        def body(i: Any, carry: Any) -> Any:
+            rows = [jax.lax.dynamic_index_in_dim(each, i, keepdims=False) for each in batches]
+            now = None if step is None else step + self._stride * i
+            new_state, emitted = self._step(carry[0], fixed, rows, now)
+            return new_state, [
+                jax.lax.dynamic_update_index_in_dim(column, _replicated(value), i, 0)
+                for column, value in zip(carry[1], emitted, strict=True)
+            ]
+
+        shapes = [self.trace.emission_shapes[index] for index in self._kept]
+        columns = [_replicated(jnp.zeros((self.capacity, *s.shape), s.dtype), s) for s in shapes]
+        # The count is an argument, so a shorter block is the same program and gives the same bits.
+        return jax.lax.fori_loop(jnp.zeros_like(count), count, body, (state, columns))
+
+
+def _replicated(value: Any, like: Any = None) -> Any:
+    """On a mesh with explicit axes, sharding is part of the type, and must match in a loop."""
+    sharding = jax.typeof(value).sharding if like is None else like.sharding
+    if sharding is None or not sharding.mesh.explicit_axes:
+        return value
+    return jax.sharding.reshard(value, NamedSharding(sharding.mesh, PartitionSpec()))

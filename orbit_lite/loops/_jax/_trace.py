@@ -1,0 +1,200 @@
+"""Tracing a stateful step into a pure function."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import numpy as np
+
+from orbit_lite import _arrays, _context
+from orbit_lite.errors import FailedPreconditionError, InvalidTypeError, OrbitError
+from orbit_lite.loops._jax import _variables
+from orbit_lite.loops._jax._staging import Supply
+from orbit_lite.summary._in_step import checked
+from orbit_lite.variable import Variable, updated
+
+
+class NeedsVariable(BaseException):
+    """Ends a trace that came upon a Variable which is not yet one of its inputs."""
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
+
+
+class Emitted(NamedTuple):
+    """Stands for a value that each step computes: its place among the program's emissions."""
+
+    place: int
+
+
+class Trace:
+    """What one run of the step's Python did. While it runs, this is the context's tracer."""
+
+    def __init__(self, name_of: Callable[[Variable], str]) -> None:
+        self._name_of = name_of
+        self._candidates: dict[Variable, Any] = {}
+        self._values: dict[Variable, Any] = {}
+        self._emissions: list[Any] = []
+        self._step: Any = None
+        self.read_variables: dict[Variable, None] = {}
+        self.assigned: dict[Variable, None] = {}
+        self.reads_step = False
+        # How often the step called `next` on each cursor, by its place in the feed.
+        self.asked: collections.Counter[int] = collections.Counter()
+        self.ran_out = False
+        self.metric_updates: dict[Any, list[tuple[Any, Any]]] = {}
+        self.metric_resets: set[Any] = set()
+        self.summaries: list[tuple[str, Any, Callable[[Any], Any]]] = []
+        self.overflows: list[tuple[str, Any]] = []
+        self.outputs: Any = None
+
+    def read(self, variable: Variable) -> Any:
+        if variable not in self._values:
+            if variable not in self._candidates:
+                raise NeedsVariable(variable)
+            arrays = iter(self._candidates[variable])
+            self._values[variable] = _variables.with_arrays(variable._value, arrays)
+            self.read_variables[variable] = None
+        return self._values[variable]
+
+    def adopt(self, variable: Variable) -> None:
+        """Takes a Variable that the step itself has made, and that ends with it."""
+        self._values[variable] = variable._value
+
+    def assign(self, variable: Variable, combine: Any, given: Any) -> None:
+        old = self.read(variable)
+        self._values[variable] = new = updated(old, combine, given)
+        if variable not in self.read_variables:
+            return
+        self.assigned[variable] = None
+        if combine is not None and type(variable._value) is int:
+            goes_up = given > 0 if combine is operator.add else given < 0
+            self.overflows.append((self._name_of(variable), self._emit(goes_up != (new > old))))
+
+    def update_metric(self, metric: Any, values: Any, weights: Any) -> None:
+        self.metric_updates.setdefault(metric, []).append((self._emit(values), self._emit(weights)))
+
+    def reset_metric(self, metric: Any) -> None:
+        self.metric_updates[metric] = []
+        self.metric_resets.add(metric)
+
+    def record(self, name: str, value: Any, finish: Callable[[Any], Any]) -> None:
+        self.summaries.append((name, self._emit(checked(name, value, finish)), finish))
+
+    def step(self) -> Any:
+        self.reads_step = True
+        return self._step
+
+    def _emit(self, value: Any) -> Any:
+        if not isinstance(value, jax.core.Tracer):
+            return value  # The same in every step, so it stays on the host, in all its bits.
+        self._emissions.append(value)
+        return Emitted(len(self._emissions) - 1)
+
+    def run(
+        self,
+        step: Callable[[Any], Any],
+        supply: Supply,
+        candidates: list[Variable],
+        keeps_outputs: bool,
+    ) -> None:
+        def pure(step_count: Any, arrays: list[list[Any]], batches: list[Any]) -> Any:
+            self._step, self._candidates = step_count, dict(zip(candidates, arrays, strict=True))
+            with _context.using(tracer=self, clock=_TracedClock(self), sink=self):
+                outputs = step(supply.iterators(batches, self))
+            if keeps_outputs:
+                self.outputs = jax.tree.map(self._emit, outputs)
+            return [a for v in self.assigned for a in self._results_of(v)], self._emissions
+
+        examples = [list(map(_example, _variables.flatten(v._value)[0])) for v in candidates]
+        with _explained():
+            self._jaxpr, shapes = jax.make_jaxpr(pure, return_shape=True)(
+                0, examples, supply.leaves
+            )
+        if any(isinstance(each, jax.core.Tracer) for each in self._jaxpr.consts):
+            raise _escaped()
+        self.emission_shapes = shapes[1]
+        self.read_only = [each for each in self.read_variables if each not in self.assigned]
+        self.constants = {v: _variables.flatten(v._value)[1] for v in self.read_variables}
+        starts = itertools.accumulate(map(len, examples), initial=1)
+        places = {v: range(a, b) for v, (a, b) in zip(candidates, itertools.pairwise(starts))}  # noqa: B905
+        self._places = [place for v in [*self.assigned, *self.read_only] for place in places[v]]
+        self._candidates, self._values, self._emissions, self._step = {}, {}, [], None
+
+    def _results_of(self, variable: Variable) -> list[Any]:
+        arrays, constants = _variables.flatten(self._values[variable])
+        if constants != _variables.flatten(variable._value)[1]:
+            raise InvalidTypeError(
+                f"The compiled step changes a Python float or bool in the pytree of "
+                f"{self._name_of(variable)}, which it holds constant. Make that leaf an array."
+            )
+        return arrays
+
+    def call(self, step: Any, state: list[Any], batches: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Replays the step on `state`, the arrays of `assigned` and then of `read_only`."""
+        arguments = [step] + [None] * (len(self._jaxpr.in_avals) - 1 - len(batches))
+        for place, array in zip(self._places, state, strict=True):
+            arguments[place] = array
+        results = jax.extend.core.jaxpr_as_fun(self._jaxpr)(*arguments, *batches)
+        boundary = len(results) - len(self.emission_shapes)
+        return results[:boundary], results[boundary:]
+
+    @functools.cached_property
+    def summary_indices(self) -> set[int]:
+        return {value.place for _, value, _ in self.summaries if isinstance(value, Emitted)}
+
+
+def _example(leaf: Any) -> Any:
+    """What to trace with. A dtype that does not fit is refused later, if the step reads it."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if type(leaf) in _variables.PYTHON_NUMBERS:
+        return type(leaf)()
+    dtype = _arrays.to_numpy(leaf).dtype
+    usable = dtype if _arrays.category(dtype.name) is not None else np.float32
+    return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(usable))
+
+
+class _TracedClock(_context.Clock):
+    __slots__ = ("_trace",)
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def read(self) -> Any:
+        return self._trace.step()
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OrbitError:
+        raise
+    except jax.errors.UnexpectedTracerError as error:
+        raise _escaped() from error
+    except (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.TracerArrayConversionError,
+        jax.errors.TracerIntegerConversionError,
+    ) as error:
+        raise InvalidTypeError(
+            "The compiled step needs the value of a batch, a Variable or the step count in Python "
+            "(in an `if`, in float() or in NumPy), but these are unknown while it is traced. Use "
+            "jax.numpy, jnp.where or lax.cond. The cause above shows the line."
+        ) from error
+
+
+def _escaped() -> FailedPreconditionError:
+    return FailedPreconditionError(
+        "A value of the compiled step has escaped from jax.grad, jax.jit, lax.cond or the like. "
+        "Inside those, do not assign Variables or update metrics and summaries, and give a jitted "
+        "function the Variables' values as arguments. Return the results instead."
+    )

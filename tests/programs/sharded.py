@@ -1,0 +1,54 @@
+"""Trains sharded arrays on four simulated devices, and checks their sharding."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import orbit_lite as ol
+from tests.helpers import controller_for
+from tests.loops.steps import trainer_of
+
+jax.config.update("jax_num_cpu_devices", 4)
+compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda name, seconds, **_: name.endswith("backend_compile_duration") and compilations.append(0)
+)
+
+
+def step(self, iterator):
+    batch = next(iterator)
+    self.weights.assign_add(batch * self.scale.value)
+    self.scale.assign_add(1.0)
+    self.count.assign_add(jnp.ones(2))
+    self.mean.update(batch)
+
+
+cases = list(itertools.product([AxisType.Auto, AxisType.Explicit], [False, True], [False, True]))
+for number, (axis_type, use_while_loop, shards_batches) in enumerate(cases):
+    rows = NamedSharding(jax.make_mesh((4,), ("x",), (axis_type,)), PartitionSpec("x"))
+    batch = np.ones((8, 2), np.float32)
+    for target in 7, 14:
+        trainer = trainer_of(
+            step,
+            itertools.repeat(jax.device_put(batch, rows) if shards_batches else batch),
+            {"compiler": "jax", "use_while_loop": use_while_loop},
+            weights=ol.Variable(jax.device_put(0 * batch, rows)),
+            scale=ol.Variable(1.0),
+            count=ol.Variable(jnp.zeros(2)),
+            mean=ol.metrics.Mean(),
+        )
+        controller = controller_for(trainer, Path(sys.argv[1]) / str(number))
+        assert trainer.weights.value.sharding.is_equivalent_to(rows, 2)
+        controller.train(target - 6)
+        compilations.clear()
+        controller.train(target)
+        assert not compilations
+        assert trainer.weights.value.sharding.is_equivalent_to(rows, 2)
+    assert (trainer.weights.numpy() == 105).all()
+    assert trainer.mean.result() == 1
+print(len(cases), "runs")
