@@ -1,10 +1,8 @@
 PYTHON ?= python3
 # Extra arguments for pip when it fills the environment with every extra, such as a pinned torch.
 PIP_ARGS ?=
-# A command to run the full test suite under.
-RUNNER ?=
-ALL_EXTRAS = jax,torch,export,examples,test,dev
-BENCHMARKS = loop compiled checkpoints pipeline kills
+ALL_EXTRAS = jax,torch,mpi,export,examples,test,dev
+BENCHMARKS = loop compiled checkpoints pipeline replicas kills
 
 .PHONY: demo test test-all lint bench install-all
 
@@ -15,7 +13,7 @@ test: .venv/.installed
 	.venv/bin/python -m pytest -q -n 2
 
 test-all: install-all
-	$(RUNNER) .venv-all/bin/python -m pytest -q -n 2 --no-skips
+	.venv-all/bin/python -m pytest -q -n 2 --no-skips
 
 lint: install-all
 	.venv-all/bin/ruff check .

@@ -42,6 +42,8 @@ class SummarySink(Protocol):
 class Context(NamedTuple):
     clock: Clock | None = None
     strategy: Any = None
+    # Set inside `strategy.run`, if there are several replicas.
+    replica: Any = None
     sink: SummarySink | None = None
     # Set while a step is traced, when it stands between the step and all state.
     tracer: Any = None

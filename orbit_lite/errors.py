@@ -12,6 +12,7 @@ __all__ = [
     "OrbitError",
     "OrbitWarning",
     "OutOfDataError",
+    "ReplicaError",
     "StateMismatchError",
     "StorageError",
     "StrayStopIterationError",
@@ -46,6 +47,10 @@ class StrayStopIterationError(OrbitError, RuntimeError):
 
 class NonFiniteError(OrbitError, FloatingPointError):
     """An output is NaN or infinite."""
+
+
+class ReplicaError(OrbitError, RuntimeError):
+    """Another replica has failed, does not answer, or is calling something else."""
 
 
 class StateMismatchError(OrbitError, ValueError):

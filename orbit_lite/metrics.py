@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from orbit_lite import _arrays, _context, _nest
+from orbit_lite.distribute._strategy import get_strategy, require_outside_run
 from orbit_lite.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -23,14 +24,18 @@ class _Metric:
     def __init__(self) -> None:
         self._total = 0.0
         self._weight = 0.0
+        self._strategy = get_strategy()
         # Updates whose values a device is still computing. They are added in order, whenever they
         # arrive, so that timing cannot change a bit of the totals.
         self._pending: collections.deque[list[_arrays.Fetch]] = collections.deque()
 
     def update(self, values: Any, weights: Any = None) -> None:
         """Adds a number or an array of them. `weights` go with the leading axes of `values`."""
-        tracer = _context.current().tracer
-        if weights is None and not self._pending and tracer is None:
+        context = _context.current()
+        tracer, deferred = context.tracer, context.replica and context.replica._deferred
+        if self._strategy._processes.is_idle:
+            return
+        if weights is None and not self._pending and tracer is None and deferred is None:
             if type(values) is float or type(values) is int:
                 self._total += values
                 self._weight += 1
@@ -45,13 +50,35 @@ class _Metric:
         if tracer is not None:
             tracer.update_metric(self, arrays[0], None if weights is None else arrays[1])
             return
-        self._pending.append([(_arrays.of(a) or _arrays.NUMPY).fetch(a) for a in arrays])
+        fetches = [(_arrays.of(array) or _arrays.NUMPY).fetch(array) for array in arrays]
+        if deferred is None:
+            self._queue(fetches)
+        else:
+            deferred.append(lambda: self._queue(fetches))
+
+    def _queue(self, fetches: list[_arrays.Fetch]) -> None:
+        self._pending.append(fetches)
         self._settle(wait=False)
+
+    @property
+    def _merges(self) -> bool:
+        return self._strategy._processes.size > 1
+
+    def _totals(self) -> tuple[float, float]:
+        """The total and the weight, over all the replicas."""
+        require_outside_run("A metric's result()")
+        self._settle(wait=True)
+        what = f"{type(self).__name__}.result()"
+        totals, weights = zip(
+            *self._strategy._processes.exchange(what, (self._total, self._weight)), strict=True
+        )
+        return sum(totals), sum(weights)
 
     def reset(self) -> None:
         if tracer := _context.current().tracer:
             tracer.reset_metric(self)
             return
+        require_outside_run("A metric's reset()")
         self._total = self._weight = 0.0
         self._pending.clear()
 
@@ -112,16 +139,15 @@ class Mean(_Metric):
     """The weighted mean of all values since the last reset. With none, it is NaN."""
 
     def result(self) -> float:
-        self._settle(wait=True)
-        return self._total / self._weight if self._weight else math.nan
+        total, weight = self._totals()
+        return total / weight if weight else math.nan
 
 
 class Sum(_Metric):
     """The weighted sum of all values since the last reset."""
 
     def result(self) -> float:
-        self._settle(wait=True)
-        return self._total
+        return self._totals()[0]
 
 
 def _real_array(name: str, given: Any) -> Any:

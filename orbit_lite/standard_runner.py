@@ -13,7 +13,13 @@ import attrs
 from orbit_lite import _arguments, _context, _extras, _nest, _state
 from orbit_lite._context import Clock
 from orbit_lite._outputs import is_flag
-from orbit_lite.errors import FailedPreconditionError, OrbitWarning, OutOfDataError
+from orbit_lite.distribute import Strategy, get_strategy
+from orbit_lite.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    OrbitWarning,
+    OutOfDataError,
+)
 from orbit_lite.loops._feed import Feed
 from orbit_lite.loops._python import run_steps
 from orbit_lite.loops._supervision import NoStrayStop, Pause, Paused, Supervision
@@ -77,6 +83,14 @@ class _InnerLoop(_context.Opaque):
         if self.options.compiler:
             _extras.require("jax", "jax", 'compiler="jax"')
 
+    def require_fits(self, strategy: Strategy) -> None:
+        if self.options.compiler and strategy.num_replicas > 1:
+            raise InvalidArgumentError(
+                f"A compiled step cannot run under a strategy of {strategy.num_replicas} replicas. "
+                "To use several devices, drop the strategy and put sharded arrays "
+                "(jax.device_put with a NamedSharding) in the Variables."
+            )
+
     @contextlib.contextmanager
     def running(self, runner: Any, clock: Clock) -> Iterator[tuple[Supervision, Clock]]:
         """Takes up the controller's supervision and clock. Called directly, it uses `clock`."""
@@ -116,11 +130,13 @@ class _InnerLoop(_context.Opaque):
             else:
                 run_steps(getattr(runner, method), feed, counter, count, pause, consume)
         finally:
+            get_strategy()._processes.is_idle = False
             supervision.steps = (supervision.steps or 0) + counter.step - first
             supervision.seconds_waited = feed.tally.seconds_waited if feed.timed else None
         return counter.step - first != count and not feed.ended
 
     def _compiled_steps(self, runner: Any, method: str) -> Any:
+        self.require_fits(get_strategy())
         if self._compiled is None:
             from orbit_lite.loops._jax import CompiledSteps
 

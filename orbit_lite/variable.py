@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from orbit_lite import _arrays, _context, _nest
-from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
+from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 
 __all__ = ["Variable"]
 
@@ -69,8 +69,15 @@ class Variable:
     def _update(self, combine: Callable[[Any, Any], Any] | None, given: Any) -> None:
         old = self._value
         kind = type(old)
-        if tracer := _context.current().tracer:
-            tracer.assign(self, combine, given)
+        context = _context.current()
+        if context.replica is not None:
+            raise FailedPreconditionError(
+                "A Variable was assigned inside strategy.run(), where each replica would give it "
+                "another value. Return the update, combine it with strategy.reduce(), and assign "
+                "it outside."
+            )
+        if context.tracer is not None:
+            context.tracer.assign(self, combine, given)
         elif kind is type(given) and (kind is int or kind is float):
             self._value = combine(old, given) if combine else given
         elif kind is type(given) is np.ndarray and _alike(old, given):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, bits, run_python, saved_steps, untimed
+from tests.helpers import ROOT, bits, finish, run_python, saved_steps, untimed
+from tests.programs.launching import launch
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 needs_fashion_mnist = pytest.mark.skipif(not FASHION_MNIST.exists(), reason="no Fashion-MNIST")
@@ -63,6 +64,20 @@ def test_fashion_mnist_jax(tmp_path):
     whole, broken = assert_resumes("fashion_mnist_jax", tmp_path, 70, 300)
     assert whole == broken
     assert whole["accuracy"] > 0.8
+
+
+def test_data_parallel_agrees_across_the_strategies(tmp_path):
+    pytest.importorskip("mpi4py")
+    pytest.importorskip("torch")
+    expected, _ = run("data_parallel", tmp_path / "single", "--steps", 200)
+    assert expected["accuracy"] > 0.9
+    results = [run("data_parallel", tmp_path / "local", "--steps", 200, "--strategy", "local")[0]]
+    for engine in "mpi", "torch":
+        flags = ["--workdir", tmp_path / engine, "--steps", 200, "--strategy", engine]
+        results.append(
+            untimed(json.loads(finish(launch(engine, 2, "examples/data_parallel.py", *flags))[0]))
+        )
+    assert results == [pytest.approx(expected, rel=1e-9)] * 3
 
 
 def test_finetune_gpt2(tmp_path):

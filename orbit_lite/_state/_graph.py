@@ -54,7 +54,8 @@ def _ends(starts: Iterable[tuple[Path, Any]], seen: set[int]) -> Iterator[tuple[
                 queue.extend(((*path, key), child) for key, child in node.children.items())
 
 
-def slots_of(root: Node) -> dict[Slot, Path]:
+def slots_of(root: Node | Source) -> dict[Any, Path]:
+    """The slots of a graph, or the values of a saved one, each with its first path."""
     return {slot: path for path, slot in _ends([((), root)], set())}
 
 

@@ -41,6 +41,7 @@ def load(
     partial: bool = False,
     hint: str = _PARTIAL_HINT,
     hold: Callable[[Slot], Undo] = lambda slot: slot.hold(),
+    redirect: Callable[[Slot, Source], Source | None] = lambda slot, source: source,
     before_writing: Callable[[], None] = lambda: None,
 ) -> dict[str, str]:
     """Loads `source`, and returns the paths that a partial load skipped, each with the reason."""
@@ -49,7 +50,11 @@ def load(
     misfits.update(dict.fromkeys(pairing.extra, EXTRA))
     plans = {}
     for slot, sources in pairing.matches.items():
-        state = _fitted_state(slot, sources, origin, misfits)
+        (path, first), *others = sources
+        chosen = redirect(slot, first)
+        if chosen is None:
+            continue
+        state = _fitted_state(slot, [(path, chosen), *others], origin, misfits)
         if state is not _NOTHING:
             plans[slot] = state
     before_writing()

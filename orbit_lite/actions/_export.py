@@ -10,6 +10,7 @@ import numpy as np
 
 from orbit_lite import _arguments, _arrays, _context, _extras, _files, _nest, _state
 from orbit_lite._state._generators import GeneratorSlot
+from orbit_lite.distribute import get_strategy
 from orbit_lite.errors import InvalidArgumentError, StorageError
 
 _NAME = re.compile(r"weights-(0|[1-9][0-9]*)\.safetensors")
@@ -34,6 +35,8 @@ class ExportWeights(_context.Opaque):
         self._arrays()
 
     def __call__(self, output: Mapping[str, Any]) -> None:
+        if not get_strategy().is_chief:
+            return
         step = _context.current_step()
         path = self._path(step)
         with _files.explained(f"export {path}"):

@@ -13,6 +13,7 @@ from orbit_lite.checkpoint._checkpoint import Checkpoint, restore_graph
 from orbit_lite.checkpoint._folder import Folder, Signature
 from orbit_lite.checkpoint._reading import Archive, open_checkpoint
 from orbit_lite.checkpoint._writing import Contents
+from orbit_lite.distribute import get_strategy
 from orbit_lite.errors import (
     DamagedFileError,
     FailedPreconditionError,
@@ -34,6 +35,13 @@ class Client:
         self.is_unsaved = True
         # The output of an evaluation of the present state, for `best_metric`.
         self.metrics: Mapping[str, Any] | None = None
+
+    @property
+    def writes(self) -> bool:
+        return get_strategy().is_chief
+
+    def contribute(self) -> None:
+        """What a process that does not write does in place of `capture`."""
 
     def capture(self, step: int) -> Contents:
         return Contents(self.checkpoint._find().graph)
@@ -110,6 +118,10 @@ class CheckpointManager(Opaque):
     def save(self, step: Any, metrics: Mapping[str, Any] | None = None) -> Path:
         """Saves `ckpt-<step>`, then prunes. `metrics` is the output that `best_metric` names."""
         step = _arguments.integer("step", getattr(step, "value", step), minimum=0)
+        if not self._client.writes:
+            self._client.contribute()
+            self._client.is_unsaved = False
+            return self._folder.path(step)
         with self._locked(self._client):
             self._wait()
             contents = self._client.capture(step)

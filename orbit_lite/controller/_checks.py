@@ -7,8 +7,10 @@ from typing import Any
 from orbit_lite import _arguments, _files
 from orbit_lite.checkpoint import CheckpointManager
 from orbit_lite.controller._run_state import RunState
+from orbit_lite.distribute import Strategy, get_strategy
 from orbit_lite.errors import InvalidArgumentError
 from orbit_lite.runner import AbstractEvaluator, AbstractTrainer
+from orbit_lite.standard_runner import StandardEvaluator, StandardTrainer
 
 
 def runners(trainer: Any, evaluator: Any) -> Any:
@@ -28,6 +30,17 @@ def runners(trainer: Any, evaluator: Any) -> Any:
     for name, each in evaluator.items():
         _arguments.instance(f"evaluator[{name!r}]", each, AbstractEvaluator)
     return dict(evaluator)
+
+
+def strategy(given: Any, trainer: Any, evaluator: Any) -> Strategy:
+    chosen = get_strategy() if given is None else given
+    _arguments.instance("strategy", chosen, Strategy)
+    if isinstance(trainer, StandardTrainer):
+        trainer._training.require_fits(chosen)
+    for each in evaluator.values() if isinstance(evaluator, dict) else [evaluator]:
+        if isinstance(each, StandardEvaluator):
+            each._evaluation.require_fits(chosen)
+    return chosen
 
 
 def steps_per_loop(value: Any, trainer: Any) -> int | Callable[[int], int]:
@@ -70,6 +83,8 @@ def following(
     require(own_folder, "an `eval_summary_dir` to keep its rows and state in", needy)
     assert manager is not None
     assert own_folder is not None
+    if run.processes.size > 1:
+        raise InvalidArgumentError(f"{needy} runs in one process, but this strategy has several.")
     if run.trainer is not None:
         raise InvalidArgumentError(
             f"{needy} follows a run in another process, but this controller has a `trainer` of its "

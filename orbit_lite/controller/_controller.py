@@ -19,7 +19,7 @@ from orbit_lite.controller._run_state import RunState
 from orbit_lite.controller._schedule import Schedule, is_on
 from orbit_lite.controller._store import Store
 from orbit_lite.controller._work import Work
-from orbit_lite.distribute import Strategy, get_strategy
+from orbit_lite.distribute import Strategy
 from orbit_lite.errors import (
     FailedPreconditionError,
     OutOfDataError,
@@ -76,12 +76,11 @@ class Controller(_context.Opaque):
         time_limit: float | None = None,
         stop_signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
     ) -> None:
-        self._pause = SignalsAndClock(stop_signals, time_limit)
         evaluator = _checks.runners(trainer, evaluator)
+        self._strategy = strategy = _checks.strategy(strategy, trainer, evaluator)
+        self._pause = SignalsAndClock(stop_signals, time_limit, strategy._processes)
         self._steps_per_loop = _checks.steps_per_loop(steps_per_loop, trainer)
         _checks.saving(checkpoint_manager, enable_async_checkpointing, restore)
-        self._strategy = get_strategy() if strategy is None else strategy
-        _arguments.instance("strategy", self._strategy, Strategy)
         self._train_actions = as_actions("train_actions", train_actions)
         self._eval_actions = as_actions("eval_actions", eval_actions)
         folder = _checks.folder("summary_dir", summary_dir)
@@ -92,6 +91,7 @@ class Controller(_context.Opaque):
             _arguments.optional_count("summary_interval", summary_interval),
             summary_writers,
             progress,
+            is_silent=not strategy.is_chief,
         )
         self._run = RunState(
             Checkpoint() if checkpoint_manager is None else checkpoint_manager._checkpoint,
@@ -99,10 +99,12 @@ class Controller(_context.Opaque):
             evaluator,
             {"train_actions": self._train_actions, "eval_actions": self._eval_actions},
             global_step,
+            strategy,
         )
-        self._store = Store(
-            self._run, self._reporter, checkpoint_manager, enable_async_checkpointing, restore
-        )
+        with self._together():
+            self._store = Store(
+                self._run, self._reporter, checkpoint_manager, enable_async_checkpointing, restore
+            )
         self._work = Work(self._run, self._reporter, self._pause, self._store.watch)
         self._status: Status | None = None
         self._running: str | None = None
@@ -150,7 +152,7 @@ class Controller(_context.Opaque):
             output = self._evaluate(steps)
         if self._save_requested:
             self.save_checkpoint()
-        elif output and self._run.trainer is not None and self._store.is_best:
+        elif output and self._run.trainer and self._store.writes and self._store.is_best:
             logger.warning(
                 "This is a new best, but evaluate() does not save. save_checkpoint() does."
             )
@@ -187,13 +189,14 @@ class Controller(_context.Opaque):
         if self._save_requested:
             return manager._folder.path(self._run.step)
         self._run.take_step_from_variable()
-        with self._store.locked(), contextlib.closing(self._reporter):
+        with self._together(), self._store.locked(), contextlib.closing(self._reporter):
             return self._store.save()
 
     def restore_checkpoint(self, path: _files.PathLike | None = None) -> Path | None:
         """Restores `path`, or the newest sound checkpoint, and returns which it was."""
         self._require_idle("restore_checkpoint()")
-        return self._store.restore_from(None if path is None else _files.as_path("path", path))
+        with self._together():
+            return self._store.restore_from(None if path is None else _files.as_path("path", path))
 
     def clear_stop(self) -> None:
         """Lets a run that an action has stopped train on."""
@@ -299,6 +302,13 @@ class Controller(_context.Opaque):
             )
 
     @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """All processes leave the body together, or all raise."""
+        with self._strategy.scope(), self._run.processes.sharing_failures():
+            yield
+            self._pause.share_signals()
+
+    @contextlib.contextmanager
     def _call(self, name: str) -> Iterator[None]:
         """Surrounds each public call. It ends here if the time limit pauses it."""
         self._require_idle(name)
@@ -308,7 +318,7 @@ class Controller(_context.Opaque):
         try:
             with (
                 self._pause.listening(),
-                self._strategy.scope(),
+                self._together(),
                 _context.using(clock=run.clock, sink=None, supervision=None),
                 contextlib.closing(self._reporter),
             ):
@@ -316,8 +326,7 @@ class Controller(_context.Opaque):
                     yield
                     status: Status = "stopped" if run.progress.stop_reason else "finished"
                 except Paused:
-                    cause = "a signal" if self._pause.is_by_signal else "the time limit"
-                    logger.warning("Paused at step %d by %s.", run.step, cause)
+                    logger.warning("Paused at step %d.", run.step)
                     status = "time_limit"
             self._status = status
         finally:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from orbit_lite import _arguments, _context
+from orbit_lite.distribute._channel import Channel
 from orbit_lite.errors import InvalidArgumentError
 from orbit_lite.loops._supervision import Pause, Paused
 
@@ -25,7 +26,9 @@ def _as_signals(stop_signals: Any) -> tuple[int, ...]:
 
 
 class SignalsAndClock(Pause):
-    def __init__(self, stop_signals: Any, time_limit: float | None) -> None:
+    def __init__(self, stop_signals: Any, time_limit: float | None, processes: Channel) -> None:
+        self._processes = processes
+        self.armed = processes.size > 1
         self._signals = _as_signals(stop_signals)
         seconds = _arguments.optional_seconds("time_limit", time_limit)
         self._received: list[int] = []
@@ -41,16 +44,23 @@ class SignalsAndClock(Pause):
     def is_possible(self) -> bool:
         return self.armed or bool(self._signals)
 
-    @property
-    def is_by_signal(self) -> bool:
-        return bool(self._received)
-
     def is_due(self) -> bool:
+        """Several processes learn of a wish one step later, so that none waits at each step."""
+        return self._processes.vote(self._wishes()) if self._processes.size > 1 else self._wishes()
+
+    def _wishes(self) -> bool:
         return bool(self._received) or (self._condition is not None and self._condition())
 
     def check(self) -> None:
-        if self.armed and self.is_due():
-            raise Paused
+        if self.armed:
+            self._processes.forget_votes()
+            if any(self._processes.exchange("the check for a pause", self._wishes())):
+                raise Paused
+
+    def share_signals(self) -> None:
+        """Makes a signal to one process end the call in all. It also waits for the chief."""
+        received = self._processes.exchange("the end of the call", self._received[:1])
+        self._received = self._received or max(received)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -80,7 +90,7 @@ class SignalsAndClock(Pause):
         finally:
             put_back()
             received, self._received = self._received, []
-            self.armed = self._condition is not None
+            self.armed = self._condition is not None or self._processes.size > 1
         if received:
             raise (
                 KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])

@@ -30,7 +30,9 @@ class Reporter:
         interval: int | None,
         writers: Iterable[Writer],
         progress: bool,
+        is_silent: bool,
     ) -> None:
+        """A process that is not the chief is silent: its arguments are checked, and not used."""
         folders: dict[Kind, Path | None] = {"train": train_folder, "eval": eval_folder}
         self._files = {kind: RecordFile(path, kind) for kind, path in folders.items() if path}
         _arguments.instance("summary_writers", writers, Iterable)
@@ -38,6 +40,8 @@ class Reporter:
         self._has_users_writers = bool(self._writers)
         if _arguments.flag("progress", progress):
             self._writers.append(ProgressLines())
+        if is_silent:
+            self._files, self._writers, self._has_users_writers = {}, [], False
         self._left_out: set[tuple[Kind, str]] = set()
         self.sinks: dict[Kind, Sink | None] = {
             kind: Sink(kind, interval, self._write) if self._records(kind) else None

@@ -10,6 +10,7 @@ from orbit_lite._context import Clock
 from orbit_lite._state._generators import GlobalGenerators
 from orbit_lite.actions._conditions import Action, by_class_name
 from orbit_lite.checkpoint import Checkpoint
+from orbit_lite.distribute import Strategy
 from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError
 from orbit_lite.variable import Variable
 
@@ -88,7 +89,10 @@ class RunState:
         evaluator: Any,
         actions: Mapping[str, list[Action]],
         global_step: Variable | None,
+        strategy: Strategy,
     ) -> None:
+        self.strategy = strategy
+        self.processes = strategy._processes
         self.checkpoint = checkpoint
         self.trainer = trainer
         self.evaluator = evaluator
@@ -146,6 +150,12 @@ class RunState:
         for name in ("eval_actions", *more_actions):
             objects[name] = _state.Grouping(by_class_name(self._actions[name]), optional=True)
         return objects
+
+    def all_state(self) -> _state.Group:
+        """Also the evaluators' state, which a controller without a trainer does not restore."""
+        return self.checkpoint._find(
+            _state.Grouping({"trainer": self.trainer, "evaluator": self.evaluator})
+        ).graph
 
     def slots(self) -> list[_state.Slot]:
         return self.find().slots

@@ -15,6 +15,7 @@ from orbit_lite.checkpoint._folder import Folder
 from orbit_lite.checkpoint._manager import Client
 from orbit_lite.checkpoint._reading import Archive, open_checkpoint
 from orbit_lite.checkpoint._writing import Contents
+from orbit_lite.controller import _processes
 from orbit_lite.controller._reporting import Reporter
 from orbit_lite.controller._run_state import Progress, RunState
 from orbit_lite.controller._schedule import is_on
@@ -55,20 +56,51 @@ class Store(Client):
             needy = "`enable_async_checkpointing`" if in_background else "RollbackOnNonFinite"
             raise InvalidArgumentError(f"{needy} needs a `checkpoint_manager`. Pass one.")
         if manager is not None:
-            manager._restore_newest(self)
+            self._restore_newest(manager)
             if run.trainer is not None:
                 manager._client = self
                 self.watch = Watch(run.find)
+        if run.processes.size > 1:
+            _processes.make_equal(run.processes, run.all_state())
+
+    @property
+    def writes(self) -> bool:
+        return self._run.strategy.is_chief
+
+    def _restore_newest(self, manager: CheckpointManager) -> Path | None:
+        """The chief chooses, so that all pass over the same damaged checkpoints."""
+
+        def restore_as_chief() -> str | None:
+            path = manager._restore_newest(self)
+            return None if path is None else path.name
+
+        name = self._run.processes.from_chief("the choice of a checkpoint", restore_as_chief)
+        if name is not None and not self.writes:
+            with open_checkpoint(manager.directory / name) as archive:
+                self.restore(archive)
+        return None if name is None else manager.directory / name
 
     def restore(self, archive: Archive) -> None:
         run = self._run
         result = archive.result.read(None)
+        graph = run.find().graph
+        own = _processes.SavedProcesses(run.processes, graph, archive)
         progress, run.progress = run.progress, Progress()
         try:
-            restore_graph(run.find().graph, archive, partial=self._partial, hint=_HINT)
+            restore_graph(graph, archive, partial=self._partial, hint=_HINT, redirect=own.source)
         except BaseException:
             run.progress = progress
             raise
+        own.finish()
+        then, now = archive.notes.get("replicas", 1), run.strategy.num_replicas
+        if then != now and run.trainer is not None and self.writes:
+            logger.warning(
+                "%s was saved with %d replicas, and the run goes on with %d. That is not exact: "
+                "sums round otherwise, and each replica's random draws go with other rows.",
+                archive.origin,
+                then,
+                now,
+            )
         if "step" in archive.notes:
             run.set_step(archive.notes["step"])
         run.take_step_from_variable()
@@ -81,7 +113,7 @@ class Store(Client):
 
     def restore_from(self, path: Path | None) -> Path | None:
         if path is None:
-            return self.required_manager("restore_checkpoint()")._restore_newest(self)
+            return self._restore_newest(self.required_manager("restore_checkpoint()"))
         seen = {} if self.manager is None else self.manager._folder.signatures()
         with open_checkpoint(path) as archive:
             self.restore(archive)
@@ -94,13 +126,13 @@ class Store(Client):
     def locked(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._reporter.locked(self))
-            if self.manager is not None:
+            if self.manager is not None and self.writes:
                 stack.enter_context(self.manager._locked(self))
             yield
 
     def claim(self) -> None:
         """Makes the present step the run's last, by setting aside all that came later."""
-        if self._has_claimed:
+        if self._has_claimed or not self.writes:
             return
         step = self._run.step
         if self.manager is not None:
@@ -124,13 +156,15 @@ class Store(Client):
                     "Going on from there; for the exact run, call restore_checkpoint() first.",
                     run.step,
                 )
-            if manager and not self.damaged and manager._folder.steps()[-1:] == [run.step]:
+            is_chiefs = manager is not None and self.writes and not self.damaged
+            if manager and is_chiefs and manager._folder.steps()[-1:] == [run.step]:
                 manager._prune()  # A kill may have cut it short.
             self.watch.before_call()
             try:
                 yield
             except Paused:
-                if manager and self.is_unsaved and run.step and not run.unfinished:
+                is_unsaved = run.processes.from_chief("a pause", lambda: self.is_unsaved)
+                if manager and is_unsaved and run.step and not run.unfinished:
                     self.save(paused=True)
                 self.watch.after_call()
                 raise
@@ -143,7 +177,7 @@ class Store(Client):
         if not self._has_trained:
             self.claim()
             self._check_saveable()
-            if self.manager and self._rolls_back and self.pinned_step(self.manager._folder) is None:
+            if self._rolls_back and self._anchor() is None:
                 self.save(anchor=True)
         step, metrics = run.step, self.metrics
         run.unfinished, self.is_unsaved, self.metrics = "loop", True, None
@@ -157,6 +191,8 @@ class Store(Client):
         self.watch.after_loop()
         if not self._has_trained:
             self._check_saveable()  # Some state exists only after a step.
+            if run.processes.size > 1:
+                _processes.warn_of_drift(run.processes, run.all_state())
         run.unfinished, self._has_trained = None, True
 
     @contextlib.contextmanager
@@ -169,16 +205,21 @@ class Store(Client):
             run.unfinished = None
 
     def save_if_due(self, is_wanted: bool) -> None:
-        manager, run = self.manager, self._run
-        if manager is None or not self.is_unsaved:
+        """Any process may want a save. The chief alone knows whether one is due, or needless."""
+        if self.manager is None:
             return
-        waited = time.monotonic() - self._saved_at
+        is_open = self.writes and self.is_unsaved
+        views = self._run.processes.exchange(
+            "the decision to save", (is_open, is_wanted or (is_open and self._is_due(self.manager)))
+        )
+        if views[0][0] and any(wants for _, wants in views):
+            self.save()
+
+    def _is_due(self, manager: CheckpointManager) -> bool:
+        run, waited = self._run, time.monotonic() - self._saved_at
         is_late = manager._seconds is not None and waited >= manager._seconds
         is_loop_end = run.step > 0 and run.progress.loop_start is None and not run.unfinished
-        if is_wanted or (
-            is_loop_end and (is_on(run.step, self.interval) or is_late or self.is_best)
-        ):
-            self.save()
+        return is_loop_end and (is_on(run.step, self.interval) or is_late or self.is_best)
 
     @property
     def is_best(self) -> bool:
@@ -196,6 +237,9 @@ class Store(Client):
         self._saved_at = time.monotonic()
         return path
 
+    def contribute(self) -> None:
+        _processes.add_others(self._run.processes, self._run.find().graph)
+
     def capture(self, step: int) -> Contents:
         run = self._run
         assert self.manager is not None
@@ -208,6 +252,7 @@ class Store(Client):
         self.claim()
         graph = run.find().graph
         self.watch.require_same_state(graph)
+        _processes.add_others(run.processes, graph)
         contents = Contents(graph, run.storable_result())
         is_whole = run.progress.loop_start is None and not run.progress.evaluation_due
         was_anchor = self.manager._folder.notes(step).get("anchor", False)
@@ -217,6 +262,7 @@ class Store(Client):
                 "anchor", was_anchor or (is_whole and is_on(step, self.interval))
             ),
             lineage=self._lineage,
+            replicas=run.strategy.num_replicas,
         )
         self._reporter.sync()
         return contents
@@ -231,18 +277,29 @@ class Store(Client):
             return None
         return next((s for s in reversed(folder.steps()) if folder.notes(s).get("anchor")), None)
 
+    def _anchor(self) -> int | None:
+        manager = self.required_manager("RollbackOnNonFinite")
+
+        def look() -> int | None:
+            manager._wait()
+            return self.pinned_step(manager._folder)
+
+        return self._run.processes.from_chief("the choice of a step to go back to", look)
+
     def roll_back(self, request: RollbackRequest) -> None:
         """A kill before the closing save only makes the run come the same way again."""
         manager = self.required_manager("RollbackOnNonFinite")
-        manager._wait()
-        anchor = self.pinned_step(manager._folder)
+        anchor = self._anchor()
         if anchor is None:
             raise NonFiniteError(
                 f"{request.finding}, and {manager.directory} has no checkpoint to roll back to."
             ) from request
         slots = self._run.slots()
+        for action in (slot.target for slot in slots if _is_rollback(slot)):
+            counts = self._run.processes.exchange("a rollback", action.state_dict())
+            action.load_state_dict(max(counts, key=lambda state: state["rollbacks"]))
         put_back = _state.hold_all(
-            each for each in slots if _is_rollback(each) or _is_data(each, slots)
+            each for each in slots if _is_rollback(each) or _processes.is_data(each, slots)
         )
         with contextlib.ExitStack() as stack:
             for slot in slots:
@@ -265,12 +322,6 @@ class Store(Client):
 
 def _is_rollback(slot: _state.Slot) -> bool:
     return isinstance(slot.target, RollbackOnNonFinite)
-
-
-def _is_data(slot: _state.Slot, slots: list[_state.Slot]) -> bool:
-    """Whether it is an iterator or a stream that the trainer holds itself."""
-    feeds = (each for each in slots if isinstance(each, Feed))
-    return isinstance(slot.target, Iterator) or any(feed.reads(slot.target) for feed in feeds)
 
 
 def _is_inside(path: Path, folder: Path) -> bool:

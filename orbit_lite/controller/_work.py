@@ -7,6 +7,7 @@ from typing import Any
 from orbit_lite import _context, _outputs
 from orbit_lite._context import logger
 from orbit_lite.actions._conditions import Action, StopTraining
+from orbit_lite.actions._non_finite import RollbackRequest
 from orbit_lite.controller._pause import SignalsAndClock
 from orbit_lite.controller._reporting import InputWaitNotice, Reporter
 from orbit_lite.controller._run_state import RunState
@@ -104,14 +105,21 @@ class Work:
     def act(self, actions: list[Action], output: dict[str, Any]) -> None:
         """Runs every action, also after one has asked to stop."""
         for action in actions:
+            outcome: str | tuple[str, int] | None = None
             try:
                 with NoStrayStop("An action"):
                     action(output)
             except StopTraining as stop:
-                self._run.progress.stop_reason = str(stop) or "an action asked for it"
-                logger.warning(
-                    "Stopping at step %d: %s", self._run.step, self._run.progress.stop_reason
-                )
+                outcome = str(stop) or "an action asked for it"
+            except RollbackRequest as request:
+                outcome = request.finding, request.count
+            # What one process decides holds for all.
+            outcomes = self._run.processes.exchange("the end of an action", outcome)
+            if rollback := next((each for each in outcomes if isinstance(each, tuple)), None):
+                raise RollbackRequest(*rollback)
+            if reason := next((each for each in outcomes if isinstance(each, str)), None):
+                self._run.progress.stop_reason = reason
+                logger.warning("Stopping at step %d: %s", self._run.step, reason)
 
     def evaluate(self, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the output of all evaluators and their pipelines' statistics."""

@@ -57,10 +57,13 @@ class Batch(Stage):
         sizes: Array = np.minimum(left, self.rows)
         return sizes
 
+    def _first_rows(self, batches: Block) -> Array:
+        return batches.positions * self.rows
+
     def _rows_of(self, batches: Block) -> Block:
         sizes = self._sizes(batches)
         starts_in_block = np.cumsum(sizes) - sizes
-        positions = np.repeat(batches.positions * self.rows - starts_in_block, sizes)
+        positions = np.repeat(self._first_rows(batches) - starts_in_block, sizes)
         positions += np.arange(len(positions))
         passes, orders = np.repeat(batches.passes, sizes), np.repeat(batches.orders, sizes)
         return Block(positions, passes, orders, sizes if self.upstream.gathers else None)

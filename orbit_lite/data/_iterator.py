@@ -21,7 +21,15 @@ from orbit_lite.data._observer import Observer, Samples
 from orbit_lite.data._packing import UnstorableError
 from orbit_lite.data._plan import in_order
 from orbit_lite.data._scope import Scope, closed_error
-from orbit_lite.data._stage import Cursor, Deferred, Stage, checked_count, fields, malformed
+from orbit_lite.data._stage import (
+    ENDLESS,
+    Cursor,
+    Deferred,
+    Stage,
+    checked_count,
+    fields,
+    malformed,
+)
 from orbit_lite.errors import FailedPreconditionError, InvalidTypeError, StateMismatchError
 
 _NOTHING: Iterator[Any] = iter(())
@@ -201,6 +209,13 @@ class DatasetIterator:
         )
         self._seek_by(count)
         return stacked
+
+    def _remaining(self) -> float:
+        """How many more elements it is sure to yield."""
+        length = self._stage.length
+        if length is None or not (self._stage.has_random_access or length == ENDLESS):
+            return 0
+        return length - self._offset - self._consumed
 
     def _seek_by(self, count: int) -> None:
         if count:

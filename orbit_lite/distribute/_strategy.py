@@ -1,61 +1,89 @@
-"""The strategy interface, and the default: one replica, run inline."""
+"""Strategies with one replica in each process. The default is the case of a single process."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import attrs
+from orbit_lite import _arguments, _context, _nest
+from orbit_lite.data import Dataset
+from orbit_lite.distribute import _collectives, _rows, _splitting
+from orbit_lite.distribute._channel import Channel, note_replica
+from orbit_lite.errors import FailedPreconditionError
 
-from orbit_lite import _arguments, _context
 
-_OPS = ("sum", "mean", "min", "max")
-
-
-@attrs.frozen
 class ReplicaContext(_context.Opaque):
     """Which replica the code runs for."""
 
-    replica_id: int = 0
-    num_replicas: int = 1
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        # On a thread, what must be done once all replicas have finished, in their order.
+        self._deferred: list[Callable[[], None]] | None = None
 
-    def all_reduce(self, op: str, value: Any) -> Any:
-        """Combines `value` over the replicas, and gives each the result."""
-        _arguments.choice("op", op, _OPS)
-        return value
-
-
-class Strategy(_context.Opaque):
-    """Runs a step's computation on replicas. This class has one, and runs it inline."""
+    @property
+    def replica_id(self) -> int:
+        return self._channel.rank
 
     @property
     def num_replicas(self) -> int:
-        return 1
+        return self._channel.size
+
+    def all_reduce(self, op: str, value: Any) -> Any:
+        """Combines `value` over the replicas, and gives each the result."""
+        return _collectives.all_reduce(self._channel, op, value)
+
+
+class Strategy(_context.Opaque):
+    """Runs a step's computation on replicas. Made directly, it has one, and runs it inline."""
+
+    def __init__(self) -> None:
+        self._processes = Channel()
+
+    @property
+    def num_replicas(self) -> int:
+        return self._processes.size
 
     @property
     def is_chief(self) -> bool:
         """Whether this process writes the files."""
-        return True
+        return self._processes.rank == 0
 
     @contextlib.contextmanager
     def scope(self) -> Iterator["Strategy"]:
-        """Makes this the strategy that `get_strategy` returns."""
+        """Makes this the strategy of `get_strategy`, and of the metrics and controllers made."""
         with _context.using(strategy=self):
             yield self
 
     def distribute_dataset(self, dataset: Any) -> Any:
-        """Splits each global batch among the replicas."""
-        return dataset
+        """Splits each global batch of `dataset`, or of each in a dict, among the replicas."""
+        if isinstance(dataset, dict) or _splitting.is_sequence_of_datasets(dataset):
+            branch = _nest.split(dataset)
+            assert branch is not None
+            return branch.rebuild([self.distribute_dataset(each) for each in branch.children])
+        batches = _rows.as_dataset(dataset)
+        return batches if self.num_replicas == 1 else self._split(batches)
+
+    def _split(self, batches: Dataset) -> Dataset:
+        return _splitting.own_rows(batches, self._processes.rank, self.num_replicas)
 
     def distribute_datasets_from_function(self, fn: Callable[[ReplicaContext], Any]) -> Any:
-        """Gives each replica the dataset that `fn` returns for it."""
+        """Gives each replica the dataset that `fn(context)` returns for it."""
         _arguments.function("fn", fn)
-        return fn(_ONLY_REPLICA)
+        return fn(ReplicaContext(self._processes))
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> Any:
         """Calls `fn(*args)` on each replica."""
         if not isinstance(args, tuple | list):
             _arguments.instance("args", args, tuple)
-        return fn(*args)
+        return fn(*args) if self.num_replicas == 1 else self._run(fn, args)
+
+    def _run(self, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+        require_outside_run("strategy.run()")
+        try:
+            with _context.using(strategy=self, replica=ReplicaContext(self._processes)):
+                return fn(*args)
+        except Exception as error:
+            note_replica(error, self._processes.rank)
+            raise
 
     def local_results(self, value: Any) -> tuple[Any, ...]:
         """Returns the values of this process's replicas."""
@@ -63,19 +91,29 @@ class Strategy(_context.Opaque):
 
     def reduce(self, op: str, value: Any) -> Any:
         """Combines the replicas' values, element by element: "sum", "mean", "min" or "max"."""
-        _arguments.choice("op", op, _OPS)
-        return value
+        require_outside_run("strategy.reduce()")
+        return _collectives.all_reduce(self._processes, op, value)
 
     def gather(self, value: Any) -> Any:
-        """Joins the replicas' values along the first axis."""
-        return value
+        """Joins the replicas' values along the first axis. A number counts as one row."""
+        require_outside_run("strategy.gather()")
+        parts = self._processes.exchange("gather()", self.local_results(value))
+        return _collectives.concatenate([each for part in parts for each in part])
 
     def broadcast(self, value: Any) -> Any:
-        """Returns the chief's value in every process."""
-        return value
+        """Returns the first replica's value in every process."""
+        require_outside_run("strategy.broadcast()")
+        return self._processes.from_chief("broadcast()", lambda: self.local_results(value)[0])
 
 
-_ONLY_REPLICA = ReplicaContext()
+def require_outside_run(call: str) -> None:
+    if _context.current().replica is not None:
+        raise FailedPreconditionError(
+            f"{call} was called inside strategy.run(). Call it afterwards, or use "
+            "ol.distribute.get_replica_context().all_reduce() there."
+        )
+
+
 _DEFAULT = Strategy()
 
 
@@ -86,4 +124,13 @@ def get_strategy() -> Strategy:
 
 def get_replica_context() -> ReplicaContext:
     """Returns the context of the replica that is running."""
-    return _ONLY_REPLICA
+    replica: ReplicaContext | None = _context.current().replica
+    if replica is not None:
+        return replica
+    strategy = get_strategy()
+    if strategy.num_replicas > strategy._processes.size:
+        raise FailedPreconditionError(
+            "This process has several replicas, so get_replica_context() works only inside "
+            "strategy.run()."
+        )
+    return ReplicaContext(strategy._processes)

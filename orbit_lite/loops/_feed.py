@@ -1,34 +1,29 @@
 """A runner's data: its dataset or nest of datasets, the iterators over them, and their position."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping
-from time import perf_counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from orbit_lite import _context, _histogram, _nest, _state
 from orbit_lite._context import logger
-from orbit_lite.data import Dataset, DatasetIterator
-from orbit_lite.data._foreign import ForeignReader, ForeignSource, is_iterable, is_known_endless
+from orbit_lite.data import Dataset
+from orbit_lite.data._foreign import ForeignSource, is_iterable
+from orbit_lite.distribute import get_strategy
+from orbit_lite.distribute._per_replica import PerReplicaData
+from orbit_lite.distribute._splitting import is_global, is_sequence_of_datasets
 from orbit_lite.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     InvalidTypeError,
     StateMismatchError,
 )
-
-Source = Dataset | ForeignSource
-
-
-def _is_nest(dataset: Any) -> bool:
-    if isinstance(dataset, list | tuple):
-        return bool(dataset) and all(isinstance(part, Dataset) for part in dataset)
-    return isinstance(dataset, dict)
+from orbit_lite.loops._cursor import Cursor, Source, Tally, endless
 
 
 def _sources(name: str, dataset: Any) -> Any:
     """Returns a nest like `dataset`, with a `Source` for each dataset."""
-    if _is_nest(dataset) and (branch := _nest.split(dataset)):
+    is_nest = isinstance(dataset, dict) or is_sequence_of_datasets(dataset)
+    if is_nest and (branch := _nest.split(dataset)):
         if not branch.keys:
             raise InvalidArgumentError(f"`{name}` is an empty dict. Put a dataset in it.")
         parts = zip(branch.keys, branch.children, strict=True)
@@ -42,129 +37,6 @@ def _sources(name: str, dataset: Any) -> Any:
     raise InvalidTypeError(
         f"`{name}` must be an iterable of batches, a function that returns one, or a dict of "
         f"those, but is {_nest.describe(dataset)}."
-    )
-
-
-class Tally:
-    """What the iterators of one feed tell the loop. It reads these between steps."""
-
-    __slots__ = ("attention", "counter", "must_end", "seconds_waited", "times_stages")
-
-    def __init__(self) -> None:
-        self.counter = _context.Clock()
-        self.seconds_waited = 0.0
-        # An iterator has hit its end or has been dropped.
-        self.attention = False
-        self.must_end = False
-        # Whether a new pipeline's first loop is timed stage by stage.
-        self.times_stages = False
-
-
-class Cursor:
-    """The iterator over one dataset."""
-
-    def __init__(self, source: Source, name: str, pass_index: int, tally: Tally) -> None:
-        self.name = name
-        self.hit_end = False
-        # The count of finished steps when this one last gave a batch.
-        self.taken_at: int | None = None
-        self._elements: Iterator[Any] | None = None
-        self._reading: Generator[Any, None, None] | None = None
-        self.is_timing_stages = False
-        self._is_closed = False
-        self._tally = tally
-        self.reader: DatasetIterator | ForeignReader
-        # Ours, if there is one: a dataset function may return a Dataset too.
-        self.pipeline: DatasetIterator | None = None
-        if isinstance(source, Dataset):
-            self.reader = iter(source)
-            self._opened(source, self.reader)
-        else:
-            self.reader = source.reader(pass_index)
-            self.reader.on_open = self._opened
-
-    def _opened(self, iterable: Any, iterator: Iterator[Any]) -> None:
-        if self._tally.must_end and is_known_endless(iterable):
-            raise endless(self.name)
-        if isinstance(iterator, DatasetIterator) and iterator is not iterable:
-            self.pipeline = iterator
-            iterator._collect_statistics()
-            if self._tally.times_stages:
-                self.time_stages()
-
-    def time_stages(self) -> bool:
-        if self.pipeline is not None:
-            self.pipeline._time_stages()
-            self.is_timing_stages = True
-        return self.is_timing_stages
-
-    def slowest_stage(self) -> str | None:
-        """Also ends the timing."""
-        self.is_timing_stages = False
-        return None if self.pipeline is None else self.pipeline._slowest_stage()
-
-    def has_more(self) -> bool:
-        """Finds out by taking an element."""
-        return any(True for _ in self.for_steps(timed=False))
-
-    def has_taken_in_this_step(self) -> bool:
-        return self.taken_at == self._tally.counter.step
-
-    def elements(self) -> Iterator[Any]:
-        if self._is_closed:
-            raise FailedPreconditionError(
-                f"This iterator was dropped when `{self.name}` was set or started anew. Use the "
-                "one that the step is given."
-            )
-        return self.reader.read() if isinstance(self.reader, ForeignReader) else self.reader
-
-    def for_steps(self, timed: bool) -> Iterator[Any]:
-        """Generators cost a third of a `__next__`. An error kills one, so another follows it."""
-        self.hit_end = False
-        if self._elements is None:
-            read = self._read_timed if timed else self._read
-            readings = iter(lambda: None if self.hit_end else self._start(read), None)
-            self._elements = itertools.chain.from_iterable(readings)
-        return self._elements
-
-    def _start(self, read: Callable[[], Generator[Any, None, None]]) -> Iterator[Any]:
-        self._reading = read()
-        return self._reading
-
-    def _read(self) -> Generator[Any, None, None]:
-        tally = self._tally
-        for element in self.elements():
-            self.taken_at = tally.counter.step
-            yield element
-        self._ended()
-
-    def _read_timed(self) -> Generator[Any, None, None]:
-        tally, now = self._tally, perf_counter
-        start = now()
-        for element in self.elements():
-            tally.seconds_waited += now() - start
-            self.taken_at = tally.counter.step
-            yield element
-            start = now()
-        self._ended()
-
-    def _ended(self) -> None:
-        self.hit_end = self._tally.attention = True
-        self._elements = None
-        if isinstance(self.reader, ForeignReader):
-            self.reader.finish()
-
-    def close(self) -> None:
-        self._is_closed = self._tally.attention = True
-        if self._reading is not None and not self._reading.gi_running:  # type: ignore[attr-defined]
-            self._reading.close()
-        self.reader.close()
-
-
-def endless(name: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"An evaluation of -1 steps runs until the data ends, but `{name}` never does. Give a "
-        "number of steps, or do not repeat the data."
     )
 
 
@@ -220,12 +92,13 @@ class Feed(_state.Slot):
         if self._cursors is None:
             self._cursors = self._cursors_at(self._positions, self.tally)
             self._positions = None
+            self.tally.has_one_cursor = isinstance(self._cursors, Cursor)
         return self._cursors
 
     def count_with(self, counter: _context.Clock) -> None:
         self.tally.counter = counter
         for cursor in self.cursors():
-            cursor.taken_at = None
+            cursor.begin_loop()
 
     def iterators(self) -> Any:
         """Returns what a step is given. They are the same until one ends or is dropped."""
@@ -272,8 +145,19 @@ class Feed(_state.Slot):
             "ended": self.ended,
             "pass": self._pass_index,
             "replaced": self._replaced,
+            "replicas": self._replicas_with_own_data(),
             "positions": positions,
         }
+
+    def _replicas_with_own_data(self) -> int:
+        """1 if the position is that of the global batches, and so serves any number of replicas."""
+        counts = [1]
+        for _, source in _nest.leaves(self._sources):
+            if isinstance(source, ForeignSource) and isinstance(source._iterable, PerReplicaData):
+                counts.append(len(source._iterable.datasets))
+            elif not (isinstance(source, Dataset) and is_global(source)):
+                counts.append(get_strategy()._processes.size)
+        return max(counts)
 
     def write(self, state: Mapping[str, Any]) -> None:
         if self._is_pinned:
@@ -294,6 +178,12 @@ class Feed(_state.Slot):
             misfits[path] = f"it was saved as {_nest.describe(saved)}, but is now a data position"
             return None
         try:
+            then, now = saved["replicas"], self._replicas_with_own_data()
+            if then != now and saved["positions"] is not None:
+                raise StateMismatchError(
+                    f"it is the position of {then} replicas with a dataset each, and there are now "
+                    f"{now}. Only the global batches of distribute_dataset() allow another count"
+                )
             # A dataset that was set during the run may yet be set again, so it is checked later.
             if not saved["replaced"] and not self._is_pinned:
                 for _, cursor in _nest.leaves(self._cursors_at(saved["positions"], Tally())):

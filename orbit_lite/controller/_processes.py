@@ -1,0 +1,162 @@
+"""What a run over several processes adds to its state: each one's own part, and their sameness."""
+
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from orbit_lite import _arrays, _nest, _state
+from orbit_lite._context import logger
+from orbit_lite._state._generators import GeneratorSlot
+from orbit_lite._state._slots import UnsaveableSlot, VariableSlot
+from orbit_lite.checkpoint._reading import Archive
+from orbit_lite.checkpoint._writing import RESERVED
+from orbit_lite.distribute._channel import Channel
+from orbit_lite.errors import OrbitWarning
+from orbit_lite.loops._feed import Feed
+from orbit_lite.metrics import _Metric
+
+_OTHERS = "processes"
+
+
+def is_data(slot: _state.Slot, slots: Sequence[_state.Slot]) -> bool:
+    """Whether it is an iterator or a stream that a runner holds itself."""
+    feeds = (each for each in slots if isinstance(each, Feed))
+    return isinstance(slot.target, Iterator) or (
+        type(slot) is _state.ProtocolSlot and any(feed.reads(slot.target) for feed in feeds)
+    )
+
+
+def _own_slots(graph: _state.Group) -> dict[_state.Slot, str]:
+    """Generators, data positions and metric totals, with their paths."""
+    paths = _state.slots_of(graph)
+    slots = [slot for slot in paths if isinstance(slot, Feed)]
+    return {
+        slot: _nest.format_path(path)
+        for slot, path in paths.items()
+        if isinstance(slot, GeneratorSlot | Feed)
+        or isinstance(slot.target, _Metric)
+        or is_data(slot, slots)
+    }
+
+
+class _Received(_state.Slot):
+    def read(self) -> Any:
+        return self.target
+
+    def write(self, state: Any) -> None:
+        self.target = state
+
+
+def add_others(channel: Channel, graph: _state.Group) -> None:
+    """Gathers the other processes' own state into the graph. The chief's is at the usual paths."""
+    if channel.size == 1:
+        return
+    own = {path: slot.read() for slot, path in _own_slots(graph).items()} if channel.rank else {}
+    others = _state.Group()
+    for rank, states in list(enumerate(channel.exchange("a save", own)))[1:]:
+        others.children[rank] = group = _state.Group()
+        group.children.update({path: _Received(state) for path, state in states.items()})
+    reserved = graph.children[RESERVED]
+    assert isinstance(reserved, _state.Group)
+    reserved.children[_OTHERS] = others
+
+
+class SavedProcesses:
+    """Finds, in a checkpoint, the state that is this process's own."""
+
+    def __init__(self, channel: Channel, graph: _state.Group, archive: Archive) -> None:
+        self._channel = channel
+        reserved: Any = archive.root.children.get(RESERVED)
+        others = None if reserved is None else reserved.children.get(_OTHERS)
+        self._others: dict[int, Any] = {} if others is None else others.children
+        self._is_needed = channel.size > 1 or bool(self._others)
+        self._own = _own_slots(graph) if self._is_needed else {}
+        self._paths = _state.slots_of(archive.root) if self._is_needed else {}
+        self._orphaned_totals: list[tuple[_Metric, Any]] = []
+
+    def source(self, slot: _state.Slot, chiefs: _state.Source) -> _state.Source | None:
+        if slot not in self._own or chiefs not in self._paths:
+            return chiefs
+        path, rank = _nest.format_path(self._paths[chiefs]), self._channel.rank
+        saved = {each: group.children.get(path) for each, group in self._others.items()}
+        if isinstance(slot.target, _Metric):
+            gone = [s for each, s in saved.items() if s and each >= self._channel.size and not rank]
+            self._orphaned_totals += [(slot.target, each.read(None)) for each in gone]
+        if rank == 0 or saved.get(rank):
+            return saved.get(rank, chiefs)  # type: ignore[no-any-return]
+        # A process that is new to the run keeps its own generators, and has no totals yet.
+        if isinstance(slot.target, _Metric):
+            return _state.InMemory({"total": 0.0, "weight": 0.0})
+        return None if isinstance(slot, GeneratorSlot) else chiefs
+
+    def finish(self) -> None:
+        for metric, totals in self._orphaned_totals:
+            ours = metric.state_dict()
+            metric.load_state_dict({key: ours[key] + totals[key] for key in ours})
+
+
+def make_equal(channel: Channel, graph: _state.Group) -> None:
+    """Gives every process the chief's shared state, wherever they differ."""
+    if channel.size == 1:
+        return
+    own = _own_slots(graph)
+    shared = {
+        _nest.format_path(path): slot
+        for slot, path in _state.slots_of(graph).items()
+        if slot not in own and not isinstance(slot, UnsaveableSlot)
+    }
+    differing = _differing(channel, {path: slot.read() for path, slot in shared.items()})
+    for path in differing:
+        state = channel.from_chief(f"the copy of '{path}'", shared[path].read)
+        if channel.rank:
+            shared[path].write(state)
+    if differing and not channel.rank:
+        logger.warning(
+            "The replicas differed at the start. All now have the chief's %s.", _listed(differing)
+        )
+    unmerged = [p for s, p in own.items() if isinstance(s.target, _Metric) and not s.target._merges]
+    if unmerged and not channel.rank:
+        logger.warning(
+            "These metrics were made outside strategy.scope(), so each covers one process: %s.",
+            _listed(unmerged),
+        )
+
+
+def warn_of_drift(channel: Channel, graph: _state.Group) -> None:
+    # A module's buffers may differ: DistributedDataParallel copies the chief's in each step.
+    weights = {
+        _nest.format_path(path): slot.read()
+        if isinstance(slot, VariableSlot)
+        else [*slot.target.parameters()]
+        for slot, path in _state.slots_of(graph).items()
+        if isinstance(slot, VariableSlot) or hasattr(type(slot.target), "parameters")
+    }
+    if differing := _differing(channel, weights):
+        warnings.warn(
+            f"The replicas have drifted apart in {_listed(differing)}, and a checkpoint holds only "
+            "the chief's. Combine each update with strategy.reduce() before it is applied.",
+            OrbitWarning,
+            stacklevel=2,
+        )
+
+
+def _differing(channel: Channel, states: dict[str, Any]) -> list[str]:
+    digests = channel.exchange("a comparison of states", {k: _digest(v) for k, v in states.items()})
+    in_all = [path for path in digests[0] if all(path in each for each in digests)]
+    return [path for path in in_all if len({each[path] for each in digests}) > 1]
+
+
+def _digest(state: Any) -> int:
+    digest = 0
+    for _, leaf in _nest.leaves(state):
+        if type(leaf) in _nest.SCALAR_TYPES:
+            digest = zlib.crc32(ascii(leaf).encode(), digest)
+        elif _arrays.of(leaf):
+            digest = _arrays.checksum(leaf, digest)
+    return digest
+
+
+def _listed(paths: list[str]) -> str:
+    more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
+    return ", ".join(f"'{path}'" for path in paths[:5]) + more

@@ -1,0 +1,59 @@
+"""Makes the processes agree on where their data ends."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from orbit_lite.distribute import _rows
+from orbit_lite.distribute._channel import Channel
+
+_END = object()
+
+
+class Alignment:
+    """One process's elements. It ends when every other process's `Alignment` does.
+
+    Where the lengths are known, one exchange for each loop settles all but an uneven tail.
+    """
+
+    def __init__(
+        self,
+        elements: Iterator[Any],
+        channel: Channel,
+        name: str,
+        remaining: Callable[[], float],
+        is_only_data: bool,
+    ) -> None:
+        self._elements = elements
+        self._channel = channel
+        self._name = name
+        self._remaining = remaining
+        self._is_only_data = is_only_data
+        # How many more elements every process is sure to have.
+        self._assured: float | None = None
+
+    def begin_loop(self) -> None:
+        self._assured = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        exchange = self._channel.exchange
+        if self._assured is None:
+            self._assured = min(exchange(f"the first next() on {self._name}", self._remaining()))
+        element = next(self._elements, _END)
+        if self._assured > 0 and element is not _END:
+            self._assured -= 1
+            return element
+        have_data = exchange(f"next() on {self._name}", element is not _END)
+        if all(have_data):
+            return element
+        if not any(have_data) or _rows.is_training():
+            raise StopIteration
+        # This process joins the others' steps, and so their collectives, with a batch of no rows.
+        is_model = have_data.index(True) == self._channel.rank
+        fillers = exchange(
+            f"next() on {self._name}", _rows.empty_like(element) if is_model else None
+        )
+        self._channel.is_idle = element is _END and self._is_only_data
+        return fillers[have_data.index(True)] if element is _END else element

@@ -1,0 +1,85 @@
+"""Replicas as MPI processes."""
+
+import functools
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from orbit_lite import _arguments, _extras
+from orbit_lite._arrays import Array
+from orbit_lite.distribute._channel import Channel, Pending, Transport
+from orbit_lite.distribute._strategy import Strategy
+
+# A short wait spins, for latency. A longer one sleeps, and leaves the core to those it waits for.
+_SPIN_SECONDS = 0.002
+_LONGEST_SLEEP = 0.01
+
+
+class _Mpi(Transport):
+    def __init__(self, mpi: Any) -> None:
+        self._mpi = mpi
+        self._comm = mpi.COMM_WORLD.Dup()  # Apart from the user's own messages.
+        self.rank, self.size = self._comm.rank, self._comm.size
+        self._buffers: list[Any] = []
+
+    def start_gather(self, row: Array) -> Pending:
+        rows = np.empty((self.size, len(row)), np.uint8)
+        request = self._comm.Iallgather(row, rows)
+        self._buffers.append((row, rows))  # MPI writes to them even if nobody waits any more.
+
+        def wait(seconds: float) -> Array | None:
+            start = time.monotonic()
+            while not request.Test():
+                waited = time.monotonic() - start
+                if waited > seconds:
+                    return None
+                if waited < _SPIN_SECONDS:
+                    os.sched_yield()
+                else:
+                    time.sleep(min(waited / 50, _LONGEST_SLEEP))
+            self._buffers.pop()
+            return rows
+
+        return wait
+
+    def all_reduce(self, op: str, array: Array) -> Array:
+        result = np.empty_like(array)
+        self._comm.Allreduce(array, result, getattr(self._mpi, op.upper()))
+        return result
+
+
+class MpiStrategy(Strategy):
+    """One replica in each process that `mpiexec` started. Needs the `mpi` extra.
+
+    An uncaught exception aborts the whole job, where MPI would leave the others waiting.
+
+    Args:
+        timeout: The seconds that a replica waits for the others in a collective.
+    """
+
+    def __init__(self, timeout: float = 1800) -> None:
+        seconds = _arguments.non_negative("timeout", timeout)
+        mpi = _extras.require("mpi4py.MPI", "mpi", "MpiStrategy")
+        self._processes = Channel(_Mpi(mpi), seconds)
+        if self._processes.size > 1:
+            _abort_on_uncaught_exception(mpi)
+
+
+@functools.cache
+def _abort_on_uncaught_exception(mpi: Any) -> None:
+    earlier = sys.excepthook
+
+    def report_and_abort(kind: Any, error: Any, trace: Any) -> None:
+        try:
+            print(f"Error on replica {mpi.COMM_WORLD.rank}:", file=sys.stderr)
+            earlier(kind, error, trace)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            time.sleep(0.5)  # The launcher drops output that it has not yet forwarded.
+        finally:
+            mpi.COMM_WORLD.Abort(130 if issubclass(kind, KeyboardInterrupt) else 1)
+
+    sys.excepthook = report_and_abort

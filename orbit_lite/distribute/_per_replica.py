@@ -1,0 +1,112 @@
+"""Values that differ between the replicas of one process, and data that yields them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from orbit_lite import _context, _nest
+from orbit_lite.data import Dataset
+from orbit_lite.distribute import _rows
+from orbit_lite.errors import InvalidTypeError, StateMismatchError
+
+_END = object()
+
+
+class PerReplica(_context.Opaque):
+    """Stands at the leaves of a nest, so that the nest can be unpacked as a plain one is."""
+
+    def __init__(self, values: Sequence[Any], filler: frozenset[int]) -> None:
+        self.values = tuple(values)
+        self.filler = filler
+
+    def __repr__(self) -> str:
+        return f"PerReplica{self.values!r}"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise InvalidTypeError(
+            "This value differs between the replicas. Pass it to strategy.run(), reduce(), "
+            "gather() or local_results()."
+        )
+
+
+def regroup(values: Sequence[Any], filler: frozenset[int] = frozenset()) -> Any:
+    """Turns each replica's nest into one nest."""
+    if all(value is None for value in values):
+        return None
+    branches = [None if _rows.is_column(value) else _nest.split(value) for value in values]
+    first = branches[0]
+    if first is None or any(b is None or (b.kind, b.keys) != first[:2] for b in branches):
+        return PerReplica(values, filler)
+    columns = zip(*(branch.children for branch in branches if branch), strict=True)
+    return first.rebuild([regroup(column, filler) for column in columns])
+
+
+def select(nest: Any, rank: int) -> Any:
+    """One replica's view of a nest. A part that is the same for all is passed as it is."""
+    if isinstance(nest, PerReplica):
+        return nest.values[rank]
+    branch = _nest.split(nest)
+    if branch is None:
+        return nest
+    children = [select(child, rank) for child in branch.children]
+    is_same = all(new is old for new, old in zip(children, branch.children, strict=True))
+    return nest if is_same else branch.rebuild(children)
+
+
+def is_filler(nest: Any, rank: int) -> bool:
+    """Whether all that the replica got stands in for data that has ended."""
+    own = [leaf for _, leaf in _nest.leaves(nest) if isinstance(leaf, PerReplica)]
+    return bool(own) and all(rank in leaf.filler for leaf in own)
+
+
+def joined(datasets: list[Any]) -> Any:
+    if isinstance(datasets[0], dict):
+        return {key: joined([each[key] for each in datasets]) for key in datasets[0]}
+    return PerReplicaData([_rows.as_dataset(each) for each in datasets])
+
+
+class PerReplicaData(_context.Opaque):
+    """A dataset for each replica, read in step."""
+
+    def __init__(self, datasets: list[Dataset]) -> None:
+        self.datasets = datasets
+
+    def __iter__(self) -> Iterator[Any]:
+        return _InStep(self.datasets)
+
+    @property
+    def _is_endless(self) -> bool:
+        return any(dataset._is_endless for dataset in self.datasets)
+
+
+class _InStep:
+    def __init__(self, datasets: list[Dataset]) -> None:
+        self._iterators = [iter(dataset) for dataset in datasets]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        batches = [next(iterator, _END) for iterator in self._iterators]
+        ended = frozenset(rank for rank, batch in enumerate(batches) if batch is _END)
+        if len(ended) == len(batches) or (ended and _rows.is_training()):
+            raise StopIteration
+        model = next(batch for batch in batches if batch is not _END)
+        return regroup(
+            [_rows.empty_like(model) if each is _END else each for each in batches], ended
+        )
+
+    def state_dict(self) -> dict[int, Any]:
+        return {rank: iterator.state_dict() for rank, iterator in enumerate(self._iterators)}
+
+    def load_state_dict(self, state: Mapping[int, Any]) -> None:
+        if list(state) != list(range(len(self._iterators))):
+            raise StateMismatchError(
+                f"The saved position is that of {len(state)} replicas' datasets, but there are now "
+                f"{len(self._iterators)}."
+            )
+        for rank, iterator in enumerate(self._iterators):
+            iterator.load_state_dict(state[rank])
+
+    def close(self) -> None:
+        for iterator in self._iterators:
+            iterator.close()

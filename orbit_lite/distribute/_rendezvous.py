@@ -1,0 +1,125 @@
+"""The exchange of arrays between replicas in one process."""
+
+import numbers
+import threading
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orbit_lite import _arguments, _arrays, _context, _nest
+from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+
+
+class _Side(NamedTuple):
+    verb: str
+    array: _arrays.Array
+    source: int
+    target: int
+    future: Future[Any]
+
+    def describe(self) -> str:
+        return (
+            f"shape {self.array.shape} and dtype {self.array.dtype}, from peer {self.source} to "
+            f"peer {self.target}"
+        )
+
+
+class Rendezvous(_context.Opaque):
+    """Matches posts with receives by key, in either order. No call blocks.
+
+    Errors come through the futures. Cancelling one that waits frees its key.
+    """
+
+    def __init__(self, num_peers: int) -> None:
+        self._num_peers = _arguments.integer("num_peers", num_peers, minimum=1)
+        # Futures are completed outside the lock, so that their callbacks may call back in.
+        self._lock = threading.Lock()
+        self._waiting: dict[Hashable, _Side] = {}
+        self._error: BaseException | None = None
+
+    def post(self, key: Hashable, array: Any, *, source: int, target: int) -> Future[None]:
+        """Offers `array`, which must not change until the future is done."""
+        return self._arrive(key, _Side("post", _arrays.to_numpy(array), source, target, Future()))
+
+    def receive(self, key: Hashable, out: Any, *, source: int, target: int) -> Future[Any]:
+        """Has the posted array copied into `out`, which is also the future's result."""
+        return self._arrive(key, _Side("receive", out, source, target, Future()))
+
+    def abort(self, error: BaseException) -> None:
+        """Fails all that waits and all that comes later, with the first error given here."""
+        _arguments.instance("error", error, BaseException)
+        with self._lock:
+            self._error = first = error if self._error is None else self._error
+            waiting, self._waiting = self._waiting, {}
+        for side in waiting.values():
+            if side.future.set_running_or_notify_cancel():
+                side.future.set_exception(first)
+
+    @property
+    def pending_keys(self) -> list[Hashable]:
+        """The keys at which one side waits."""
+        with self._lock:
+            return [key for key, side in self._waiting.items() if not side.future.cancelled()]
+
+    def check_peer_health(self, peer: int) -> None:
+        raise FailedPreconditionError(
+            f"Peer {peer} is local to this process, and local peers have no health to check."
+        )
+
+    def _arrive(self, key: Hashable, side: _Side) -> Future[Any]:
+        other = None
+        with self._lock:
+            error = self._error if self._error is not None else self._refusal(key, side)
+            if error is None:
+                other = self._waiting.pop(key, None)
+                if other is None or not other.future.set_running_or_notify_cancel():
+                    self._waiting[key], other = side, None
+        if error is not None:
+            side.future.set_exception(error)
+        elif other is not None:
+            _complete(key, *((side, other) if side.verb == "post" else (other, side)))
+        else:
+            side.future.add_done_callback(lambda future: self._free(key, future))
+        return side.future
+
+    def _refusal(self, key: Hashable, side: _Side) -> Exception | None:
+        for peer in side.source, side.target:
+            if not (isinstance(peer, numbers.Integral) and 0 <= int(peer) < self._num_peers):
+                return InvalidArgumentError(
+                    f"Cannot {side.verb} {key!r}: there is no peer {peer!r}. The peers are 0 to "
+                    f"{self._num_peers - 1}."
+                )
+        is_writable = isinstance(side.array, np.ndarray) and side.array.flags.writeable
+        if side.verb == "receive" and not is_writable:
+            return InvalidTypeError(
+                f"Cannot receive {key!r}: `out` must be a writable NumPy array, but is "
+                f"{_nest.describe(side.array)}."
+            )
+        waiting = self._waiting.get(key)
+        if waiting and waiting.verb == side.verb and not waiting.future.cancelled():
+            return FailedPreconditionError(
+                f"Cannot {side.verb} {key!r}: another {side.verb} is already waiting on that key. "
+                "Wait for it, or use another key."
+            )
+        return None
+
+    def _free(self, key: Hashable, future: Future[Any]) -> None:
+        with self._lock:
+            if key in self._waiting and self._waiting[key].future is future:
+                del self._waiting[key]
+
+
+def _complete(key: Hashable, post: _Side, receive: _Side) -> None:
+    if post.describe() != receive.describe():
+        error = InvalidArgumentError(
+            f"The two sides of {key!r} differ: posted with {post.describe()}, but received with "
+            f"{receive.describe()}."
+        )
+        receive.future.set_exception(error)
+        post.future.set_exception(error)
+        return
+    np.copyto(receive.array, post.array)
+    receive.future.set_result(receive.array)
+    post.future.set_result(None)

@@ -1,0 +1,170 @@
+"""The iterator over one dataset, as a step sees it."""
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator
+from time import perf_counter
+from typing import Any
+
+from orbit_lite import _context
+from orbit_lite.data import Dataset, DatasetIterator
+from orbit_lite.data._foreign import ForeignReader, ForeignSource, is_known_endless
+from orbit_lite.distribute import get_strategy
+from orbit_lite.distribute._alignment import Alignment
+from orbit_lite.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+)
+
+Source = Dataset | ForeignSource
+
+
+class Tally:
+    """What the iterators of one feed tell the loop. It reads these between steps."""
+
+    __slots__ = (
+        "attention",
+        "counter",
+        "has_one_cursor",
+        "must_end",
+        "seconds_waited",
+        "times_stages",
+    )
+
+    def __init__(self) -> None:
+        self.counter = _context.Clock()
+        self.seconds_waited = 0.0
+        # An iterator has hit its end or has been dropped.
+        self.attention = False
+        self.must_end = False
+        self.has_one_cursor = True
+        # Whether a new pipeline's first loop is timed stage by stage.
+        self.times_stages = False
+
+
+class Cursor:
+    """The iterator over one dataset."""
+
+    def __init__(self, source: Source, name: str, pass_index: int, tally: Tally) -> None:
+        self.name = name
+        self.hit_end = False
+        # The count of finished steps when this one last gave a batch.
+        self.taken_at: int | None = None
+        self._elements: Iterator[Any] | None = None
+        self._reading: Generator[Any, None, None] | None = None
+        self._alignment: Alignment | None = None
+        self._is_endless = False
+        self.is_timing_stages = False
+        self._is_closed = False
+        self._tally = tally
+        self.reader: DatasetIterator | ForeignReader
+        # Ours, if there is one: a dataset function may return a Dataset too.
+        self.pipeline: DatasetIterator | None = None
+        if isinstance(source, Dataset):
+            self.reader = iter(source)
+            self._opened(source, self.reader)
+        else:
+            self.reader = source.reader(pass_index)
+            self.reader.on_open = self._opened
+
+    def _opened(self, iterable: Any, iterator: Iterator[Any]) -> None:
+        self._is_endless = is_known_endless(iterable)
+        if self._tally.must_end and self._is_endless:
+            raise endless(self.name)
+        if isinstance(iterator, DatasetIterator) and iterator is not iterable:
+            self.pipeline = iterator
+            iterator._collect_statistics()
+            if self._tally.times_stages:
+                self.time_stages()
+
+    def time_stages(self) -> bool:
+        if self.pipeline is not None:
+            self.pipeline._time_stages()
+            self.is_timing_stages = True
+        return self.is_timing_stages
+
+    def slowest_stage(self) -> str | None:
+        """Also ends the timing."""
+        self.is_timing_stages = False
+        return None if self.pipeline is None else self.pipeline._slowest_stage()
+
+    def has_more(self) -> bool:
+        """Finds out by taking an element."""
+        return any(True for _ in self.for_steps(timed=False))
+
+    def has_taken_in_this_step(self) -> bool:
+        return self.taken_at == self._tally.counter.step
+
+    def elements(self) -> Iterator[Any]:
+        if self._is_closed:
+            raise FailedPreconditionError(
+                f"This iterator was dropped when `{self.name}` was set or started anew. Use the "
+                "one that the step is given."
+            )
+        elements = self.reader.read() if isinstance(self.reader, ForeignReader) else self.reader
+        processes = get_strategy()._processes
+        if processes.size == 1:
+            return elements
+        self._alignment = Alignment(
+            elements, processes, self.name, self._remaining, self._tally.has_one_cursor
+        )
+        return self._alignment
+
+    def _remaining(self) -> float:
+        if self.pipeline is not None:
+            return self.pipeline._remaining()
+        return math.inf if self._is_endless else 0
+
+    def begin_loop(self) -> None:
+        self.taken_at = None
+        if self._alignment is not None:
+            self._alignment.begin_loop()
+
+    def for_steps(self, timed: bool) -> Iterator[Any]:
+        """Generators cost a third of a `__next__`. An error kills one, so another follows it."""
+        self.hit_end = False
+        if self._elements is None:
+            read = self._read_timed if timed else self._read
+            readings = iter(lambda: None if self.hit_end else self._start(read), None)
+            self._elements = itertools.chain.from_iterable(readings)
+        return self._elements
+
+    def _start(self, read: Callable[[], Generator[Any, None, None]]) -> Iterator[Any]:
+        self._reading = read()
+        return self._reading
+
+    def _read(self) -> Generator[Any, None, None]:
+        tally = self._tally
+        for element in self.elements():
+            self.taken_at = tally.counter.step
+            yield element
+        self._ended()
+
+    def _read_timed(self) -> Generator[Any, None, None]:
+        tally, now = self._tally, perf_counter
+        start = now()
+        for element in self.elements():
+            tally.seconds_waited += now() - start
+            self.taken_at = tally.counter.step
+            yield element
+            start = now()
+        self._ended()
+
+    def _ended(self) -> None:
+        self.hit_end = self._tally.attention = True
+        self._elements = None
+        if isinstance(self.reader, ForeignReader):
+            self.reader.finish()
+
+    def close(self) -> None:
+        self._is_closed = self._tally.attention = True
+        if self._reading is not None and not self._reading.gi_running:  # type: ignore[attr-defined]
+            self._reading.close()
+        self.reader.close()
+
+
+def endless(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"An evaluation of -1 steps runs until the data ends, but `{name}` never does. Give a "
+        "number of steps, or do not repeat the data."
+    )

@@ -1,0 +1,27 @@
+"""Starts a program on several processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.helpers import ROOT
+
+
+def launch(engine, count, *arguments, **options):
+    if engine == "mpi":
+        command = [Path(sys.executable).parent / "mpiexec", "-n", count, sys.executable]
+    else:
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count]
+        command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+        command += ["--local-addr", "127.0.0.1"]
+    if sys.platform == "linux" and os.geteuid() == 0:
+        command.insert(0, ROOT / ".ci" / "loopback")
+    return subprocess.Popen(
+        [*map(str, command + list(arguments))],
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
+        cwd=ROOT,
+        env={**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
+        text=True,
+        start_new_session=True,
+    )
