@@ -15,6 +15,7 @@ from orbit_lite.controller import _checks
 from orbit_lite.controller._follower import Follower
 from orbit_lite.controller._pause import SignalsAndClock
 from orbit_lite.controller._reporting import Reporter
+from orbit_lite.controller._rollback import roll_back
 from orbit_lite.controller._run_state import RunState
 from orbit_lite.controller._schedule import Schedule, is_on
 from orbit_lite.controller._store import Store
@@ -236,7 +237,7 @@ class Controller(_context.Opaque):
                 self._pause.check()
                 self._train_one_loop(schedule)
             except RollbackRequest as request:
-                self._store.roll_back(request)
+                roll_back(request, self._run, self._store, self._reporter)
                 self._reporter.start(self._run.step, schedule.target)
 
     def _train_one_loop(self, schedule: Schedule) -> None:

@@ -1,4 +1,4 @@
-"""A controller's dealings with its folders: restoring, saving, and going back."""
+"""A controller's dealings with its folders: restoring, claiming and saving."""
 
 import contextlib
 import time
@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orbit_lite import _state
 from orbit_lite._context import logger
-from orbit_lite.actions._non_finite import RollbackOnNonFinite, RollbackRequest
+from orbit_lite.actions._non_finite import RollbackOnNonFinite
 from orbit_lite.checkpoint import CheckpointManager
 from orbit_lite.checkpoint._checkpoint import restore_graph
 from orbit_lite.checkpoint._folder import Folder
@@ -20,8 +19,7 @@ from orbit_lite.controller._reporting import Reporter
 from orbit_lite.controller._run_state import Progress, RunState
 from orbit_lite.controller._schedule import is_on
 from orbit_lite.controller._watch import Watch
-from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError, NonFiniteError
-from orbit_lite.loops._feed import Feed
+from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError
 from orbit_lite.loops._supervision import Paused
 
 _HINT = 'Use a new directory, or Controller(restore="partial") to skip what does not fit.'
@@ -51,7 +49,9 @@ class Store(Client):
         self._notes: dict[str, Any] = {}
         # Rises when the run goes back, so that an evaluator can tell a step's second coming.
         self._lineage = 0
-        self._rolls_back = run.trainer is not None and any(map(_is_rollback, run.slots()))
+        self._rolls_back = run.trainer is not None and any(
+            isinstance(slot.target, RollbackOnNonFinite) for slot in run.slots()
+        )
         if manager is None and (in_background or self._rolls_back):
             needy = "`enable_async_checkpointing`" if in_background else "RollbackOnNonFinite"
             raise InvalidArgumentError(f"{needy} needs a `checkpoint_manager`. Pass one.")
@@ -177,7 +177,7 @@ class Store(Client):
         if not self._has_trained:
             self.claim()
             self._check_saveable()
-            if self._rolls_back and self._anchor() is None:
+            if self._rolls_back and self.anchor() is None:
                 self.save(anchor=True)
         step, metrics = run.step, self.metrics
         run.unfinished, self.is_unsaved, self.metrics = "loop", True, None
@@ -277,7 +277,8 @@ class Store(Client):
             return None
         return next((s for s in reversed(folder.steps()) if folder.notes(s).get("anchor")), None)
 
-    def _anchor(self) -> int | None:
+    def anchor(self) -> int | None:
+        """The step that a rollback returns to, once its checkpoint is on disk."""
         manager = self.required_manager("RollbackOnNonFinite")
 
         def look() -> int | None:
@@ -286,42 +287,10 @@ class Store(Client):
 
         return self._run.processes.from_chief("the choice of a step to go back to", look)
 
-    def roll_back(self, request: RollbackRequest) -> None:
-        """A kill before the closing save only makes the run come the same way again."""
-        manager = self.required_manager("RollbackOnNonFinite")
-        anchor = self._anchor()
-        if anchor is None:
-            raise NonFiniteError(
-                f"{request.finding}, and {manager.directory} has no checkpoint to roll back to."
-            ) from request
-        slots = self._run.slots()
-        for action in (slot.target for slot in slots if _is_rollback(slot)):
-            counts = self._run.processes.exchange("a rollback", action.state_dict())
-            action.load_state_dict(max(counts, key=lambda state: state["rollbacks"]))
-        put_back = _state.hold_all(
-            each for each in slots if _is_rollback(each) or _processes.is_data(each, slots)
-        )
-        with contextlib.ExitStack() as stack:
-            for slot in slots:
-                if isinstance(slot, Feed) and slot.name == "train_dataset":
-                    stack.enter_context(slot.pinned())
-            self.restore(stack.enter_context(open_checkpoint(manager._folder.path(anchor))))
-        put_back()
-        logger.warning(
-            "%s. Rolled back to step %d, skipping the data since.", request.finding, anchor
-        )
-        self.claim()
-        self._reporter.aside("train", anchor, {"rollbacks": request.count})
-        self.save(anchor=True)
-
     def required_manager(self, needy: str) -> CheckpointManager:
         if self.manager is None:
             raise FailedPreconditionError(f"{needy} needs a `checkpoint_manager`. Pass one.")
         return self.manager
-
-
-def _is_rollback(slot: _state.Slot) -> bool:
-    return isinstance(slot.target, RollbackOnNonFinite)
 
 
 def _is_inside(path: Path, folder: Path) -> bool:

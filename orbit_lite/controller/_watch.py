@@ -80,7 +80,7 @@ class Watch:
         prints = {}
         for path, value in found.plain.items():
             old, new = self._prints.get(path, _UNREAD), _fingerprint(value, large)
-            prints[path] = old if new is _UNREAD else new
+            prints[path] = old if new is _UNREAD and report else new
             if report and old is not _UNREAD and prints[path] != old:
                 self._report_change(path, value, old, new)
         self._prints = prints

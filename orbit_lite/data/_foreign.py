@@ -18,9 +18,8 @@ import numpy as np
 
 from orbit_lite import _arguments, _arrays, _context, _nest, _state
 from orbit_lite._context import logger
-from orbit_lite._state._generators import generator_slot, shared_generators
-from orbit_lite._state._search import attributes_of, is_enterable
-from orbit_lite.data import _torch_loader
+from orbit_lite._state._generators import shared_generators
+from orbit_lite.data import _draws, _torch_loader
 from orbit_lite.errors import (
     FailedPreconditionError,
     InvalidTypeError,
@@ -30,8 +29,6 @@ from orbit_lite.errors import (
 )
 
 _NEVER_RANDOM = (list, tuple, range, np.ndarray, itertools.repeat)
-# Far enough for loader.batch_sampler.sampler.generator and loader.dataset.transform.rng.
-_GENERATOR_DEPTH = 4
 _STATE_KEYS = {"taken", "ended", "generators", "first", "inner", "own"}
 
 
@@ -156,7 +153,7 @@ class ForeignReader:
     def state_dict(self) -> dict[str, Any]:
         generators = self._generators
         if generators is None:
-            generators = _read_all(_generators_in(self._source._iterable))
+            generators = _draws.read_all(_draws.found_in(self._source._iterable))
         return {
             "taken": self.taken,
             "ended": self._ended,
@@ -197,7 +194,7 @@ class ForeignReader:
         )
 
     def _own_states(self) -> dict[str, Any]:
-        return self._own_saved if self._stateful is None else _read_all(self._own)
+        return self._own_saved if self._stateful is None else _draws.read_all(self._own)
 
     def _release(self) -> None:
         iterator, self.iterator, self._stateful = self.iterator, None, None
@@ -212,13 +209,13 @@ class ForeignReader:
         shared = {} if type(self._source._iterable) in _NEVER_RANDOM else shared_generators()
         if self.taken:
             return self._resume(shared)
-        before = _read_all(shared)
+        before = _draws.read_all(shared)
         iterable = self._source._next_iterable()
-        own = self._own = _generators_in(iterable, but=shared)
+        own = self._own = _draws.found_in(iterable, but=shared)
         if self._resumed:
             self._prepare_for_resuming(iterable, {**shared, **own})
-            _write_all(own, self._generators or {})
-        self._generators = {**before, **_read_all(own)}
+            _draws.write_all(own, self._generators or {})
+        self._generators = {**before, **_draws.read_all(own)}
         self._start(iterable, self._inner if self._resumed else None)
         first = list(itertools.islice(self.iterator, 1))
         self._first = None if self._stateful else _checksum(first)
@@ -251,25 +248,25 @@ class ForeignReader:
         put_back()
 
     def _resume(self, shared: dict[str, _state.Slot]) -> Iterator[Any]:
-        present = _read_all(shared)
+        present = _draws.read_all(shared)
         try:
-            _write_all(shared, self._generators or {})
+            _draws.write_all(shared, self._generators or {})
             iterable = self._source._next_iterable()
-            own = self._own = _generators_in(iterable, but=shared)
+            own = self._own = _draws.found_in(iterable, but=shared)
             self._prepare_for_resuming(iterable, {**shared, **own})
-            _write_all(own, self._generators or {})
+            _draws.write_all(own, self._generators or {})
             self._start(iterable, self._inner)
             if self._inner is None:
                 self._skip(iterable, shared, present)
             elif self._stateful is not None:
-                _write_all(own, self._own_saved)
+                _draws.write_all(own, self._own_saved)
             else:
                 raise StateMismatchError(
                     "The saved position is that of data with a state_dict(), but "
                     f"{type(iterable).__name__} has none. Use a new directory."
                 )
         finally:
-            _write_all(shared, present)
+            _draws.write_all(shared, present)
         return self.iterator  # type: ignore[no-any-return]
 
     def _skip(self, iterable: Any, shared: dict[str, _state.Slot], present: dict[str, Any]) -> None:
@@ -285,7 +282,7 @@ class ForeignReader:
         start = time.perf_counter()
         first = list(itertools.islice(self.iterator, 1))
         is_same = self._first in (None, _checksum(first))
-        after_first = _read_all(shared)
+        after_first = _draws.read_all(shared)
         skipped = len(first) + sum(1 for _ in itertools.islice(self.iterator, self.taken - 1))
         if skipped < self.taken:
             raise StateMismatchError(
@@ -295,14 +292,14 @@ class ForeignReader:
         if (seconds := time.perf_counter() - start) > 1:
             logger.warning("Skipping %d elements took %.1f s.", skipped, seconds)
         drawn_later = {
-            key: shared[key] for key in shared if _changed({key: shared[key]}, after_first)
+            key: shared[key] for key in shared if _draws.changed({key: shared[key]}, after_first)
         }
         if not is_same:
             _warn_inexact(
                 f"the first element of this pass over the {name} is not what it was. The data has "
                 "changed, or draws on a generator that is not saved. Seed it within each pass"
             )
-        elif (drawn := _changed(drawn_later, present)) and not _torch_loader.is_memoryless(
+        elif (drawn := _draws.changed(drawn_later, present)) and not _torch_loader.is_memoryless(
             iterable
         ):
             _warn_inexact(
@@ -327,44 +324,6 @@ def _warn_inexact(reason: str) -> None:
 
 def _is_held(iterable: Any) -> bool:
     return any(slot.target is iterable for slot in _context.current().slots())
-
-
-def _generators_in(
-    iterable: Any, but: Mapping[str, _state.Slot] | None = None
-) -> dict[str, _state.Slot]:
-    """The generators among an iterable's attributes. Containers may be huge, and are passed by."""
-    found: dict[str, _state.Slot] = {}
-    seen = {id(slot.target) for slot in (but or {}).values()}
-    level = [("data", iterable)]
-    for _ in range(_GENERATOR_DEPTH):
-        level = [
-            (f"{path}.{name}", value)
-            for path, holder in level
-            if is_enterable(holder) or _torch_loader.is_torch_data(holder)
-            for name, value in attributes_of(holder)
-            if name != "_iterator"  # A DataLoader's running pass.
-        ]
-        for path, value in level:
-            if (slot := generator_slot(value)) and id(slot.target) not in seen:
-                seen.add(id(slot.target))
-                found[path] = slot
-    return found
-
-
-def _read_all(slots: Mapping[str, _state.Slot]) -> dict[str, Any]:
-    return {name: slot.read() for name, slot in slots.items()}
-
-
-def _write_all(slots: Mapping[str, _state.Slot], states: Mapping[str, Any]) -> None:
-    for name in slots.keys() & states.keys():
-        slots[name].write(states[name])
-
-
-def _changed(slots: Mapping[str, _state.Slot], states: Mapping[str, Any]) -> str | None:
-    for name, slot in slots.items():
-        if not _nest.equal(slot.read(), states[name]):
-            return f"{name} generator"
-    return None
 
 
 def _checksum(element: Any) -> int:

@@ -1,6 +1,5 @@
 """`train.jsonl` and `eval.jsonl`: writing, cutting back and reading. See docs/formats.md."""
 
-import codecs
 import contextlib
 import errno
 import json
@@ -19,7 +18,7 @@ from orbit_lite.errors import DamagedFileError, NotFoundError
 from orbit_lite.summary._writer import Kind, Row
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_LEADING_STEP = re.compile(rb'\{"step": (\d+),')
+_LEADING_STEP = re.compile(r'\{"step": (\d+),')
 _TAIL_BLOCK = 2**16
 
 
@@ -45,7 +44,7 @@ def _decode(value: Any) -> Any:
     return value
 
 
-def _parse(line: bytes) -> tuple[int, dict[str, Any]] | None:
+def _parse(line: str | bytes) -> tuple[int, dict[str, Any]] | None:
     try:
         row = json.loads(line)
         values = {name: _decode(value) for name, value in row["values"].items()}
@@ -61,11 +60,9 @@ def _bad_line(path: Path, number: int) -> DamagedFileError:
     )
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.removeprefix(codecs.BOM_UTF8).strip():
-                yield number, line
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
 
 
 def rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -73,7 +70,7 @@ def rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         for number, line in _lines(path):
             if row := _parse(line):
                 yield row
-            elif line.endswith(b"\n"):  # Otherwise a kill tore it, or a live run is writing it.
+            elif line.endswith("\n"):  # Otherwise a kill tore it, or a live run is writing it.
                 raise _bad_line(path, number)
 
 
@@ -149,9 +146,9 @@ class RecordFile:
                 with _files.replacing(target) as file:
                     for number, line in _lines(self.path):
                         if (number in later) == takes_later:
-                            file.write(line)
+                            file.write(line.encode())
 
-    def _step_of(self, number: int, line: bytes) -> int:
+    def _step_of(self, number: int, line: str) -> int:
         if match := _LEADING_STEP.match(line):
             return int(match[1])
         if row := _parse(line):
@@ -166,7 +163,7 @@ def _mend_last_line(file: BinaryIO) -> None:
     while len(tail) < end and b"\n" not in tail:
         file.seek(max(0, end - 2 * len(tail) - _TAIL_BLOCK))
         tail = file.read(end - file.tell())
-    if unended := tail.rpartition(b"\n")[2]:
+    if unended := tail.replace(b"\r", b"\n").rpartition(b"\n")[2]:
         if _parse(unended):
             file.write(b"\n")
         else:

@@ -111,6 +111,15 @@ def test_what_does_no_harm_does_not_warn(tmp_path):
     assert warnings_of(controller, 30) == []
 
 
+def test_a_large_array_that_the_program_changes_between_calls_does_not_warn(tmp_path):
+    trainer = Counter()
+    trainer.table = np.zeros(10**5)
+    controller = controller_for(trainer, tmp_path)
+    for target in 5, 10, 20, 40:
+        trainer.table += 1
+        assert warnings_of(controller, target) == []
+
+
 def test_a_run_without_checkpoints_is_not_watched():
     trainer = Counter(on_step=lambda step: setattr(trainer, "count", step))
     assert warnings_of(ol.Controller(trainer=trainer, steps_per_loop=1, progress=False)) == []

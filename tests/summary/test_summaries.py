@@ -158,13 +158,14 @@ def test_progress_is_one_plain_line_a_loop_on_stderr(tmp_path, capsys):
     "resave",
     [
         lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\n", b"\r"),
         lambda data: b"\xef\xbb\xbf" + data,
         lambda data: b"\n" + data.replace(b"\n", b"\n \n"),
         lambda data: data.rstrip(),
         lambda data: data + b'{"step": 15, "values": {"to',
         lambda data: data + bytes(100_000),
     ],
-    ids=["crlf", "bom", "blank_lines", "no_last_newline", "torn", "zeros"],
+    ids=["crlf", "cr", "bom", "blank_lines", "no_last_newline", "torn", "zeros"],
 )
 def test_a_resaved_or_torn_record_reads_and_goes_on_the_same(tmp_path, resave):
     controller_for(Counter(), tmp_path).train(10)

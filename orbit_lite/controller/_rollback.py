@@ -1,0 +1,41 @@
+"""Going back to the last anchor: the checkpoint on the interval that is kept for that."""
+
+import contextlib
+
+from orbit_lite import _state
+from orbit_lite._context import logger
+from orbit_lite.actions._non_finite import RollbackOnNonFinite, RollbackRequest
+from orbit_lite.checkpoint._reading import open_checkpoint
+from orbit_lite.controller._processes import is_data
+from orbit_lite.controller._reporting import Reporter
+from orbit_lite.controller._run_state import RunState
+from orbit_lite.controller._store import Store
+from orbit_lite.errors import NonFiniteError
+from orbit_lite.loops._feed import Feed
+
+
+def roll_back(request: RollbackRequest, run: RunState, store: Store, reporter: Reporter) -> None:
+    """A kill before the closing save only makes the run come the same way again."""
+    folder, anchor = store.required_manager("RollbackOnNonFinite")._folder, store.anchor()
+    if anchor is None:
+        raise NonFiniteError(
+            f"{request.finding}, and {folder.directory} has no checkpoint to roll back to."
+        ) from request
+
+    slots = run.slots()
+    counts = [slot for slot in slots if isinstance(slot.target, RollbackOnNonFinite)]
+    for slot in counts:  # Perhaps only one process has counted this one.
+        states = run.processes.exchange("a rollback", slot.read())
+        slot.write(max(states, key=lambda state: state["rollbacks"]))
+    put_back = _state.hold_all(counts + [slot for slot in slots if is_data(slot, slots)])
+    with contextlib.ExitStack() as stack:
+        for slot in slots:
+            if isinstance(slot, Feed) and slot.name == "train_dataset":
+                stack.enter_context(slot.pinned())
+        store.restore(stack.enter_context(open_checkpoint(folder.path(anchor))))
+    put_back()
+
+    logger.warning("%s. Rolled back to step %d, skipping the data since.", request.finding, anchor)
+    store.claim()
+    reporter.aside("train", anchor, {"rollbacks": request.count})
+    store.save(anchor=True)

@@ -1,0 +1,48 @@
+"""The random generators that a user's iterable may draw from, by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orbit_lite import _nest, _state
+from orbit_lite._state._generators import generator_slot
+from orbit_lite._state._search import attributes_of, is_enterable
+from orbit_lite.data import _torch_loader
+
+# Far enough for loader.batch_sampler.sampler.generator and loader.dataset.transform.rng.
+_GENERATOR_DEPTH = 4
+
+
+def found_in(iterable: Any, but: Mapping[str, _state.Slot] | None = None) -> dict[str, _state.Slot]:
+    """The generators among an iterable's attributes. Containers may be huge, and are passed by."""
+    found: dict[str, _state.Slot] = {}
+    seen = {id(slot.target) for slot in (but or {}).values()}
+    level = [("data", iterable)]
+    for _ in range(_GENERATOR_DEPTH):
+        level = [
+            (f"{path}.{name}", value)
+            for path, holder in level
+            if is_enterable(holder) or _torch_loader.is_torch_data(holder)
+            for name, value in attributes_of(holder)
+            if name != "_iterator"  # A DataLoader's running pass.
+        ]
+        for path, value in level:
+            if (slot := generator_slot(value)) and id(slot.target) not in seen:
+                seen.add(id(slot.target))
+                found[path] = slot
+    return found
+
+
+def read_all(slots: Mapping[str, _state.Slot]) -> dict[str, Any]:
+    return {name: slot.read() for name, slot in slots.items()}
+
+
+def write_all(slots: Mapping[str, _state.Slot], states: Mapping[str, Any]) -> None:
+    for name in slots.keys() & states.keys():
+        slots[name].write(states[name])
+
+
+def changed(slots: Mapping[str, _state.Slot], states: Mapping[str, Any]) -> str | None:
+    for name, slot in slots.items():
+        if not _nest.equal(slot.read(), states[name]):
+            return f"{name} generator"
+    return None
