@@ -13,19 +13,26 @@ from orbit_lite.data._sources import Arrays, Range
 from orbit_lite.data._stage import Stage
 
 
+def can_gather(stage: Stage) -> bool:
+    """Whether the pipeline does no more than pick and batch rows of NumPy arrays."""
+    if not stage.has_random_access or not all(map(_allows_blocks, stage.lineage())):
+        return False
+    while isinstance(stage, Reordering):
+        stage = stage.upstream
+    return isinstance(stage, Batch) and stage.upstream.gathers
+
+
 def gather_batches(stage: Stage, scope: Scope, start: int, most: int) -> tuple[Any, int]:
     """Returns up to `most` whole batches from `start` on, stacked, and their number.
 
-    That is 0 unless the pipeline does no more than pick rows of NumPy arrays.
+    The pipeline must be one that `can_gather`.
     """
-    if not stage.has_random_access or not all(map(_allows_blocks, stage.lineage())):
-        return None, 0
     positions = np.arange(start, min(start + most, stage.size, MAX_POSITION), dtype=np.int64)
     batches = Block(positions, np.zeros_like(positions), np.zeros_like(positions))
     while isinstance(stage, Reordering) and len(positions):
         batches = stage._rewrite(batches)
         stage = stage.upstream
-    if not (isinstance(stage, Batch) and stage.upstream.gathers):
+    if not isinstance(stage, Batch):  # No positions are left.
         return None, 0
     rows = stage.rows
     count = int(np.argmin(np.append(stage._sizes(batches) == rows, False)))

@@ -8,8 +8,12 @@ import collections
 import contextlib
 import dis
 import functools
+import gc
+import itertools
 import math
 import operator
+import os
+import sys
 import threading
 import types
 from collections.abc import Iterator
@@ -26,6 +30,8 @@ from orbit_lite.variable import Variable
 # A larger array is compared by identity alone, since this is done before every loop.
 _LARGEST_CHECKSUMMED = 2**20
 _ABSENT = object()
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_FRAMEWORKS = ("orbit_lite", "jax", "jaxlib", "numpy", "torch", "flax", "equinox", "optax")
 _one_trace_at_a_time = threading.RLock()
 
 
@@ -48,7 +54,8 @@ class Environment:
         kinds = [
             kind for kind in type(runner).__mro__ if kind.__module__ not in ("abc", "builtins")
         ]
-        self._packages = {_package(kind) for kind in kinds} - {"orbit_lite"} | {"__main__"}
+        packages = {_package(kind.__module__) for kind in kinds}
+        self._packages = packages - {"orbit_lite"} | {"__main__"}
         self._runner = runner
         # For each attribute that was read: its owner, and the fingerprints of what it reaches.
         self._roots: dict[tuple[int, str], tuple[Any, dict[str, Any]]] = {}
@@ -71,7 +78,7 @@ class Environment:
         before: dict[int, tuple[Any, dict[str, Any]]] = {}
         thread, is_noting = threading.get_ident(), False
 
-        def read(owner: Any, name: str) -> Any:
+        def note(owner: Any, name: str) -> None:
             nonlocal is_noting
             if not is_noting and threading.get_ident() == thread:
                 is_noting = True
@@ -80,16 +87,24 @@ class Environment:
                     self._note(owner, name)
                 finally:
                     is_noting = False
+
+        def read(owner: Any, name: str) -> Any:
+            note(owner, name)
             return object.__getattribute__(owner, name)
+
+        def write(owner: Any, name: str, value: Any) -> None:
+            note(owner, name)  # It changes nothing now, but would once a hook has.
+            object.__setattr__(owner, name, value)
 
         before[id(self._runner)] = self._runner, dict(vars(self._runner))
         draws = {name: _draws(slot) for name, slot in global_slots().items()}
         with _one_trace_at_a_time:
             _state.Searchable.__getattribute__ = read  # type: ignore[method-assign]
+            _state.Searchable.__setattr__ = write  # type: ignore[method-assign]
             try:
                 yield
             finally:
-                del _state.Searchable.__getattribute__
+                del _state.Searchable.__getattribute__, _state.Searchable.__setattr__
         for name, slot in global_slots().items():
             if draws.get(name, _draws(slot)) != _draws(slot):
                 raise _drawn(f"the global generator of {name}")
@@ -140,22 +155,37 @@ class Environment:
 
     def _reached(self, spelling: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, types.FunctionType):
-            if _package(value) in self._packages:
-                yield from _closure_and_globals(value)
+            if self._is_users(value):
+                yield from _closure_and_defaults(value)
+                yield from self._globals(value)
+            else:  # A library's caches may grow, but it can also hold the user's functions.
+                for name, held in _closure_and_defaults(value):
+                    yield from _functions_in(name, held)
             if wrapped := vars(value).get("__wrapped__"):
                 yield spelling, wrapped
         elif isinstance(value, types.MethodType):
             yield from [(spelling, value.__func__), (f"{spelling}.__self__", value.__self__)]
+        elif isinstance(value, types.BuiltinMethodType):
+            yield f"{spelling}.__self__", value.__self__
         elif isinstance(value, property | staticmethod | classmethod):
             yield spelling, value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, functools.partial):
             yield from (
                 (f"{spelling}.{n}", getattr(value, n)) for n in ("func", "args", "keywords")
             )
-        elif isinstance(value, type | types.ModuleType):
-            if _package(value) in self._packages and isinstance(value, type):
-                members = vars(value).items()
-                yield from ((f"{value.__name__}.{n}", v) for n, v in members if _is_own(n, v))
+        elif isinstance(value, types.ModuleType):
+            # Held in an attribute or a closure, where the code does not show what is used of it.
+            members = list(vars(value).items()) if self._is_users(value) else []
+            yield from ((f"{spelling}.{n}", v) for n, v in members if _is_setting(n, v))
+        elif isinstance(value, type):
+            for base in filter(self._is_users, value.__mro__):
+                members = list(vars(base).items())
+                yield from ((f"{base.__name__}.{n}", v) for n, v in members if _is_own(n, v))
+        elif isinstance(value, types.GeneratorType):
+            held = value.gi_frame.f_locals if value.gi_frame else {}
+            yield from ((f"{spelling}.{name}", item) for name, item in list(held.items()))
+        elif type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
+            yield from ((spelling, each) for each in _inner_iterators(value))
         elif isinstance(value, dict):
             if _state.digest_of_scalars(value) is None:
                 yield from ((f"{spelling}[{key!r}]", item) for key, item in list(value.items()))
@@ -165,6 +195,31 @@ class Environment:
         elif is_enterable(value) and not _has_own_fingerprint(value):
             yield from ((f"{spelling}.{name}", item) for name, item in attributes_of(value))
             yield f"type({spelling})", type(value)
+
+    def _is_users(self, value: Any) -> bool:
+        """Of a function, a class or a module: whether it is not some installed library's."""
+        if isinstance(value, types.FunctionType):  # A wrapper takes on another's `__module__`.
+            module = str(value.__globals__.get("__name__", "__main__"))
+        else:
+            module = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+        return _package(module) in self._packages or _is_local(module)
+
+    def _globals(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+        for name, *attributes in _global_chains(function.__code__):
+            value = function.__globals__.get(name, _ABSENT)
+            for attribute in attributes:
+                if not (isinstance(value, types.ModuleType) and self._is_users(value)):
+                    break
+                name, value = f"{name}.{attribute}", vars(value).get(attribute, _ABSENT)
+            if value is not _ABSENT:
+                yield name, value
+
+
+def _is_local(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not isinstance(file, str) or _package(module) in _FRAMEWORKS:
+        return False
+    return not (file.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in file)
 
 
 def _has_own_fingerprint(value: Any) -> bool:
@@ -177,32 +232,65 @@ def _is_own(name: str, value: Any) -> bool:
     return isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc"))
 
 
+def _is_setting(name: str, value: Any) -> bool:
+    return not name.startswith("_") and not isinstance(value, types.ModuleType)
+
+
 def _is_cached(owner: Any, name: str) -> bool:
     return isinstance(getattr(type(owner), name, None), functools.cached_property)
 
 
-def _package(value: Any) -> str:
-    return str(getattr(value, "__module__", "")).partition(".")[0]
+def _package(module: str) -> str:
+    return str(module).partition(".")[0]
 
 
-def _closure_and_globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def _closure_and_defaults(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # Not set yet.
             if name != "__class__":
                 yield name, cell.cell_contents
-    for name in _global_names(code):
-        if name in function.__globals__:
-            yield name, function.__globals__[name]
+    parameters = code.co_varnames[: code.co_argcount]
+    yield from zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+
+
+def _functions_in(spelling: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, types.FunctionType):
+        yield spelling, value
+    elif isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from _functions_in(f"{spelling}[{index}]", item)
+    elif type(value) is dict:
+        for key, item in list(value.items()):
+            if type(key) is str and isinstance(item, types.FunctionType | tuple):
+                yield from _functions_in(f"{spelling}[{key!r}]", item)
+
+
+def _inner_iterators(iterator: Any) -> Iterator[Any]:
+    """Those that a `map`, a `zip` or the like reads from."""
+    for held in gc.get_referents(iterator):
+        items = held if type(held) is tuple else [held]
+        yield from (item for item in items if isinstance(item, Iterator))
 
 
 @functools.lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+def _global_chains(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
+    """Each global that the code names, with the attributes that it goes on to name."""
+    chains: list[tuple[str, ...]] = []
+    is_open = False
+    for each in dis.get_instructions(code):
+        if each.opname.endswith("_GLOBAL"):
+            chains.append((each.argval,))
+            is_open = True
+        elif is_open and each.opname.endswith(("_ATTR", "_METHOD")):
+            chains[-1] += (each.argval,)
+        elif each.opname != "EXTENDED_ARG":
+            is_open = False
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            names += _global_names(constant)
-    return tuple(dict.fromkeys(names))
+            chains += _global_chains(constant)
+    return tuple(dict.fromkeys(chains))
 
 
 def _fingerprint(value: Any) -> Any:
@@ -223,6 +311,8 @@ def _fingerprint(value: Any) -> Any:
     if isinstance(value, types.GeneratorType):
         frame = value.gi_frame
         return _Same(value), frame and (frame.f_lasti, [*map(id, frame.f_locals.values())])
+    if isinstance(value, itertools.count):
+        return _Same(value), repr(value)
     if isinstance(value, Iterator):
         return _Same(value), operator.length_hint(value)
     return _Same(value)

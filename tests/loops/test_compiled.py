@@ -1,6 +1,7 @@
 """What a compiled step refuses, and when it is compiled."""
 
 import functools
+import itertools
 import random
 import tracemalloc
 import types
@@ -351,8 +352,34 @@ def equinox_network():
     return eqx.nn.Sequential(layers), update
 
 
+def equinox_network_with_a_size():
+    eqx = pytest.importorskip("equinox")
+
+    class Tiled(eqx.Module):
+        weights: jax.Array
+        copies: int
+
+    def update(model, x):
+        return Tiled(model.weights + jnp.tile(x, model.copies), model.copies)
+
+    return Tiled(jnp.zeros(4), 2), update
+
+
+def nnx_network():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def update(model, x):
+        gradients = nnx.grad(lambda m: m(x).sum() ** 2)(model)
+        nnx.update(model, jax.tree.map(lambda w, g: w - 0.1 * g, nnx.state(model), gradients))
+        return model
+
+    return nnx.Linear(2, 1, rngs=nnx.Rngs(0)), update
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
-@pytest.mark.parametrize("network", [flax_network, equinox_network])
+@pytest.mark.parametrize(
+    "network", [flax_network, nnx_network, equinox_network, equinox_network_with_a_size]
+)
 def test_the_pytrees_of_model_libraries_train_and_resume(tmp_path, mode, network):
     for target in 2, 4:
         expected, update = network()
@@ -370,5 +397,86 @@ def test_the_pytrees_of_model_libraries_train_and_resume(tmp_path, mode, network
         assert ours is theirs or np.allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
+def test_reading_an_nnx_model_through_its_transforms_is_no_error(compiled):
+    model, nnx = nnx_network()[0], pytest.importorskip("flax.nnx")
+
+    def step(self, iterator):
+        x = next(iterator)
+        nnx.grad(lambda m: m(x).sum())(self.model.value)
+        nnx.vmap(lambda m, row: m(row), in_axes=(None, 0))(self.model.value, x[None])
+        return nnx.jit(lambda m: m(x))(self.model.value)
+
+    (output,) = gatherer_of(step, [np.ones(2)], compiled, model=ol.Variable(model)).evaluate()
+    np.testing.assert_allclose(output, model(jnp.ones(2)), rtol=1e-5)
+
+
+def test_a_dataset_that_has_ended_from_the_start_is_traced_for_once(compiled):
+    def step(self, iterators):
+        self.traces += 1
+        self.total.assign_add(next(iterators["a"], 0) + next(iterators["b"]))
+
+    data = {"a": [], "b": ol.Dataset.range(100)}
+    trainer = trainer_of(step, data, compiled, total=ol.Variable(0), traces=0)
+    type(trainer).scratch_attributes = ("traces",)
+    trainer.train(1)
+    traces = trainer.traces
+    trainer.train(9)
+    assert (trainer.total.value, trainer.traces) == (45, traces)
+
+
 def test_sharded_arrays_keep_their_sharding(tmp_path):
     assert run_python("tests/programs/sharded.py", tmp_path)[0] == "8 runs\n"
+
+
+def test_a_python_int_in_a_nest_does_not_overflow_silently(compiled):
+    def step(self, iterator):
+        self.counts.assign_add({"rows": 1.0, "tokens": next(iterator)})
+
+    trainer = trainer_of(
+        step, [2**30] * 3, compiled, counts=ol.Variable({"tokens": 0, "rows": 0.0})
+    )
+    with pytest.raises(ValueError, match=r"`self\.counts` has overflowed"):
+        trainer.train(3)
+
+
+@pytest.mark.parametrize("stage", [lambda d: d, lambda d: d.map(np.copy)])
+def test_the_batches_of_steps_that_were_lost_come_again(compiled, monkeypatch, stage):
+    def interrupted(arrays):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    data = stage(ol.Dataset.range(600).batch(1))
+    trainer = trainer_of(add_batch, data, compiled, total=ol.Variable(jnp.zeros(1, int)))
+    trainer.train(1)
+    monkeypatch.setattr(jax, "block_until_ready", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(500)
+    trainer.train(-1)
+    assert trainer.total.value == sum(range(600))
+
+
+def test_turning_to_another_dataset_at_the_end_of_one_is_an_error(compiled):
+    def step(self, iterators):
+        return next(itertools.chain(iterators["a"], iterators["b"]))
+
+    with pytest.raises(FailedPreconditionError, match="same calls"):
+        trainer_of(step, {"a": [1, 2], "b": [3, 4]}, compiled).train(-1)
+
+
+def test_outputs_in_an_object_that_is_no_pytree_are_named(compiled):
+    evaluator = gatherer_of(lambda self, it: types.SimpleNamespace(x=next(it)), [1], compiled)
+    with pytest.raises(TypeError, match=r"SimpleNamespace.*dict"):
+        evaluator.evaluate()
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps being compiled")
+def test_staging_memory_does_not_grow_with_the_number_of_shapes(compiled):
+    data = [np.ones(2**16 + extra, np.float32) for extra in range(12)]
+    trainer = trainer_of(lambda self, it: next(it), data, compiled)
+    tracemalloc.start()
+    try:
+        trainer.train(-1)
+        assert tracemalloc.get_traced_memory()[1] < 80 * 2**20
+    finally:
+        tracemalloc.stop()

@@ -295,3 +295,61 @@ def test_a_source_may_use_its_buffer_again(compiled):
     trainer = trainer_of(add_batch, batches, compiled, total=ol.Variable(jnp.zeros(4096)))
     trainer.train(-1)
     assert set(trainer.total.value.tolist()) == {4950}
+
+
+@pytest.mark.parametrize("stage", [lambda d: d, list])
+def test_dicts_keep_their_order(mode, stage):
+    def step(self, iterator):
+        first, second = next(iterator).values()
+        return {"z": first[0], "a": second[0]}
+
+    data = ol.Dataset.from_arrays({"y": np.ones(9), "x": np.zeros(9)}).batch(2)
+    outputs = gatherer_of(step, stage(data), mode).evaluate()
+    assert [list(each.items()) for each in outputs] == [[("z", 1), ("a", 0)]] * 5
+
+
+def test_eval_reduce_sees_each_steps_metrics(mode):
+    evaluator = gatherer_of(
+        lambda self, it: self.seen.update(next(it)), range(5), mode, seen=ol.metrics.Sum()
+    )
+    evaluator.eval_reduce = lambda state, _: [*state, evaluator.seen.result()]
+    assert evaluator.evaluate() == [0, 1, 3, 6, 10]
+
+
+def test_eval_reduce_owns_the_outputs(mode):
+    evaluator = gatherer_of(lambda self, it: (next(it), np.ones(1))[1], range(4), mode)
+    evaluator.eval_begin = lambda: None
+    evaluator.eval_reduce = lambda total, new: new if total is None else np.add(total, new, total)
+    assert evaluator.evaluate() == evaluator.evaluate() == 4
+
+
+def test_a_python_float_stays_weakly_typed_after_it_is_assigned(mode):
+    def step(self, iterator):
+        self.rate.assign(self.rate.value * 0.5)
+        return self.rate.value * next(iterator)
+
+    evaluator = gatherer_of(step, [jnp.ones(1, jnp.bfloat16)] * 2, mode, rate=ol.Variable(1.0))
+    assert [each.dtype for each in evaluator.evaluate()] == [jnp.bfloat16] * 2
+
+
+def test_a_step_that_catches_the_end_and_takes_nothing_is_not_counted(mode):
+    def step(self, iterators):
+        if (a := next(iterators["a"], None)) is not None:
+            self.total.assign_add(a * next(iterators["b"]))
+
+    trainer = trainer_of(step, {"a": [1, 2], "b": ONES}, mode, total=ol.Variable(0))
+    with pytest.raises(OutOfDataError, match="after 2 of 9"):
+        trainer.train(9)
+
+
+def test_a_dataset_from_a_function_resumes_exactly(mode):
+    def make(folder):
+        trainer = trainer_of(
+            lambda self, it: self.total.assign_add(next(it).sum()), data, mode, total=ol.Variable(0)
+        )
+        return controller_for(trainer, folder, steps_per_loop=20)
+
+    def data():
+        return ol.Dataset.range(1000).shuffle(seed=0).batch(3)
+
+    ol.testing.assert_resumes_exactly(make, 60, pause_at=[7, 30])

@@ -51,4 +51,10 @@ for number, (axis_type, use_while_loop, shards_batches) in enumerate(cases):
         assert trainer.weights.value.sharding.is_equivalent_to(rows, 2)
     assert (trainer.weights.numpy() == 105).all()
     assert trainer.mean.result() == 1
+    # The first new trace finds the small Variables on the mesh, and the second is the same code.
+    for _ in range(2):
+        compilations.clear()
+        trainer.mean = ol.metrics.Mean()
+        trainer.train(1)
+    assert not compilations
 print(len(cases), "runs")

@@ -2,7 +2,7 @@
 
 import collections
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from orbit_lite import _context, _state
@@ -10,9 +10,10 @@ from orbit_lite.errors import FailedPreconditionError, OrbitWarning
 from orbit_lite.loops._environment import Environment
 from orbit_lite.loops._feed import Feed
 from orbit_lite.loops._jax import _variables
+from orbit_lite.loops._jax._block import Block
 from orbit_lite.loops._jax._flight import Flight, changed_between_steps, inputs_of
 from orbit_lite.loops._jax._program import Program
-from orbit_lite.loops._jax._staging import Block, NeedsBatch, Stager, Supply
+from orbit_lite.loops._jax._staging import NeedsBatch, Stager, Supply
 from orbit_lite.loops._jax._trace import NeedsVariable, Trace
 from orbit_lite.loops._python import end_data
 from orbit_lite.loops._supervision import Pause, Supervision
@@ -29,7 +30,12 @@ class CompiledSteps:
         self._method = method
         self._loops = loops
         self._splits_summaries = splits_summaries
-        self._retraces = 0
+        self._recompilations = 0
+        # What has changed since the last compilation, and the programs from before that.
+        self._change: str | None = None
+        self._outdated: dict[tuple[Any, bool], Program] = {}
+        # Of the last two blocks, only the later can still be on the device.
+        self._blocks: list[Block | None] = [None, None]
         self._forget()
 
     def _forget(self) -> None:
@@ -37,8 +43,9 @@ class CompiledSteps:
         # For each kind of supply its trace, or whether the step took a batch before it ran out.
         self._traces: dict[Any, Trace | bool] = {}
         self._programs: dict[tuple[Any, bool], Program] = {}
-        # The cursor of each `next` in a step, once a trace has shown them.
-        self._places: list[int] | None = None
+        # The cursor of each `next` in a step. A step that met the data's end may show too few.
+        self._places: list[int] = []
+        self._knows_all_places = False
         self._most_ahead = 1
         self._shapes: list[list[str]] = []
         self._data_layout: Any = None
@@ -56,20 +63,39 @@ class CompiledSteps:
         feed.count_with(counter)
         stager, flight = Stager(feed), Flight(counter, self._name_of, consume)
         self._check_still_valid([cursor.name for cursor in stager.cursors], consume is not None)
+        stager.places = self._places
         context = _context.current()
         self._counts_steps = context.clock is counter
         self._sink: Any = context.sink
         self._supervision, self._keeps_outputs = supervision, consume is not None
         for known in self._known_traces():
             self._require_saved(known)
-        end = counter.step + count if count > 0 else 2**62
+        first = counter.step
+        end = first + count if count > 0 else 2**62
         try:
             self._launch_all(stager, flight, counter, end, pause)
         finally:
-            stager.give_back()
-            flight.land()
-        if consume is not None and (name := self._environment.changed()):
+            try:
+                flight.land()
+            finally:
+                stager.give_back(counter.step - first)
+        name = self._environment.changed() if consume is not None else None
+        if name and not self._traces_still_hold():
             raise changed_between_steps(f"`{name}`")
+
+    def _traces_still_hold(self) -> bool:
+        """Traces again, since the step may read only a part of an object that has changed."""
+        self._environment = Environment(self._runner)
+        for old in self._known_traces():
+            new = Trace(self._name_of)
+            try:
+                holds = not self._run_trace(new, old.supply, list(old.read_variables))
+            except (NeedsVariable, NeedsBatch):
+                holds = False
+            if not (holds and new.acts_as(old)):
+                self._forget()
+                return False
+        return True
 
     def _launch_all(
         self, stager: Stager, flight: Flight, counter: _context.Clock, end: int, pause: Pause
@@ -78,7 +104,7 @@ class CompiledSteps:
         # The device idles while the first block is staged, so that one is small.
         ahead = min(_FIRST_BLOCK, self._most_ahead)
         while counter.step < end:
-            supply = stager.next_step(self._places or [], min(ahead, end - counter.step))
+            supply = stager.next_step(min(ahead, end - counter.step))
             if supply.key != key or self._splits_summaries:
                 trace = self._traces.get(supply.key) or self._trace(supply, flight)
                 if not isinstance(trace, Trace):
@@ -94,19 +120,18 @@ class CompiledSteps:
                 self._launch_block(program, supply, limit, flight)
                 ahead = min(_GROWTH * max(ahead, 1), self._most_ahead)
             else:
-                flight.launch(program, supply.leaves, 1)
-                ahead = self._most_ahead
-                if pause.armed and pause.is_due():
+                limit = min(most, end - counter.step)
+                if flight.launch_steps(program, stager.with_followers(supply, limit - 1), pause):
                     return
+                ahead = self._most_ahead
 
     def _launch_block(self, program: Program, first: Supply, limit: int, flight: Flight) -> None:
-        # Of a program's last two blocks, only the later can still be on the device.
-        block = Block(first, program.capacity, program.blocks[0])
-        program.blocks = [program.blocks[1], block]
+        block = Block(first.key, first.leaves, program.capacity, self._blocks[0])
+        self._blocks = [self._blocks[1], block]
         try:
-            first.stager.fill(block, self._places or [], limit)
+            first.stager.fill(block, limit)
         finally:  # If the data fails, the steps before that still run, as they do in Python.
-            flight.launch(program, block.arrays(), block.count)
+            flight.launch_block(program, block.arrays(), block.count)
 
     def _program(self, trace: Trace, supply: Supply, step: int) -> tuple[Program, int]:
         """The program for the next step, and the most steps that it may run at once."""
@@ -115,7 +140,7 @@ class CompiledSteps:
             quiet_steps = -(step + 1) % self._sink.interval
             records, most = not quiet_steps, quiet_steps or 1
         if (supply.key, records) not in self._programs:
-            self._programs[supply.key, records] = Program(
+            self._programs[supply.key, records] = program = Program(
                 trace,
                 inputs_of(trace, self._name_of)[0],
                 supply.leaves,
@@ -123,10 +148,24 @@ class CompiledSteps:
                 counts_steps=self._counts_steps,
                 with_summaries=records,
             )
+            self._save_compiling(program, self._outdated.pop((supply.key, records), None))
         program = self._programs[supply.key, records]
         if self._keeps_outputs and trace.assigned:  # eval_reduce may read each step's Variables.
             program.queue = most = 1
         return program, min(most, program.capacity)
+
+    def _save_compiling(self, program: Program, outdated: Program | None) -> None:
+        """Most changes leave the code as it was: a new metric, or a list that a hook adds to."""
+        if outdated is not None and program.computes_as(outdated):
+            program.compiled_for = outdated.compiled_for
+        elif outdated is not None and self._change:
+            change, self._change = self._change, None
+            self._recompilations += 1
+            if self._recompilations == _TRACES_BEFORE_WARNING:
+                _warn(
+                    f"{self._method} keeps being compiled anew, because it reads `{change}`, "
+                    "which keeps changing. Make that an ol.Variable."
+                )
 
     def _records(self, trace: Trace) -> bool:
         if self._sink is None or not trace.summaries:
@@ -138,21 +177,16 @@ class CompiledSteps:
         changed = self._environment.changed()
         for variable, constants in (item for trace in traces for item in trace.constants.items()):
             if constants and constants != _variables.flatten(variable._value)[1]:
-                changed = self._name_of(variable)
+                changed = self._environment.name_of(variable) or "a number in a pytree"
         if changed:
-            self._retraces += 1
-            if self._retraces == _TRACES_BEFORE_WARNING:
-                _warn(
-                    f"{self._method} keeps being compiled anew, because it reads `{changed}`, "
-                    "which keeps changing. Make that an ol.Variable."
-                )
+            self._change, self._outdated = changed, self._outdated | self._programs
         if changed or (cursor_names, keeps_outputs) != self._data_layout:
             self._forget()
             self._data_layout = cursor_names, keeps_outputs
 
     def _trace(self, supply: Supply, flight: Flight) -> Trace | bool:
         """Takes more batches into `supply` until it has all that the step asks for."""
-        if supply.key in self._traces or supply.is_empty:
+        if supply.key in self._traces or supply.is_past_all_data:
             return self._traces.get(supply.key, False)
         flight.land()
         slots = _state.search(_state.Grouping({"self": self._runner})).slots
@@ -172,14 +206,15 @@ class CompiledSteps:
                     break
             self._require_same_calls(trace, supply)
             supply.stager.take(self._lacking(trace, supply), supply)
-        if ran_out or supply.is_empty:
-            self._traces[supply.key] = took = any(
-                structure is not None and trace.asked[place] for place, structure in supply.parts
-            )
+        took = bool(supply.served() & trace.asked)
+        if ran_out or (trace.ran_out and not took):
+            self._traces[supply.key] = took
             return took
-        if not trace.ran_out:
+        if not trace.ran_out or supply.served() - trace.asked:
             self._require_same_calls(trace, supply)
-            self._places = [place for place, _ in supply.parts]
+        if not self._knows_all_places:
+            self._places = supply.stager.places = [place for place, _ in supply.parts]
+            self._knows_all_places = not trace.ran_out
         self._accept(trace, supply)
         return trace
 
@@ -207,11 +242,14 @@ class CompiledSteps:
         return [place for place in lacking.elements() if place not in ended]
 
     def _require_same_calls(self, trace: Trace, supply: Supply) -> None:
-        if self._places is not None and trace.asked != collections.Counter(self._places):
+        def names(places: Iterable[int]) -> str:
+            return f"({', '.join(supply.stager.cursors[place].name for place in places)})"
+
+        if self._knows_all_places and trace.asked != collections.Counter(self._places):
             raise FailedPreconditionError(
-                f"The compiled {self._method} calls `next` {trace.asked.total()} times for batches "
-                f"of {', '.join(supply.describe())}, but {len(self._places)} times for others. "
-                "Make the same calls in every step."
+                f"The compiled {self._method} calls `next` on {names(trace.asked.elements())} in "
+                f"one step, but on {names(self._places)} in another. Make the same calls in every "
+                "step, whatever the shapes of the batches and wherever the data ends."
             )
 
     def _require_saved(self, trace: Trace) -> None:

@@ -5,24 +5,23 @@ is donated, so whatever fails or interrupts, they hold the arrays of a finished 
 """
 
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from orbit_lite import _arrays, _context
+from orbit_lite import _arrays, _context, _nest
 from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError
 from orbit_lite.loops._jax import _variables
 from orbit_lite.loops._jax._program import Program
 from orbit_lite.loops._jax._trace import Emitted, Trace
+from orbit_lite.loops._supervision import Pause
 from orbit_lite.variable import Variable
 
-
-class _Launch(NamedTuple):
-    emitted: list[Any]
-    steps: int
+# What a launch emitted, and its number of steps.
+_Launch = tuple[list[Any], int]
 
 
 class Flight:
@@ -43,22 +42,33 @@ class Flight:
         self._landed = counter.step
         self._state: list[Any] = []
 
-    def launch(self, program: Program, batches: list[Any], steps: int) -> None:
+    def launch_block(self, program: Program, batches: list[Any], steps: int) -> None:
+        self.land()
         if program is not self._program:
-            self.land()
             self._load(program, batches)
-        elif len(self._launches) >= program.queue:
-            self.land()
         step = np.int32(self._clock.step) if program.trace.reads_step else None
-        if program.loops:
-            state, emitted = self._call(self._state, self._fixed, batches, step, np.int32(steps))
-        else:
-            state, emitted = self._call(self._state, self._fixed, batches, step)
-        launch = _Launch(emitted, steps)
+        state, emitted = self._call(self._state, self._fixed, batches, step, np.int32(steps))
         # Python takes an interrupt only at calls and loops, so not between these lines.
         self._state = state
-        self._launches += (launch,)
+        self._launches += ((emitted, steps),)
         self._counter.step += steps
+
+    def launch_steps(self, program: Program, steps: Iterable[list[Any]], pause: Pause) -> bool:
+        """Launches a step for each list of batches. Returns whether a pause is due."""
+        counter, queue, reads_step = self._counter, program.queue, program.trace.reads_step
+        for batches in steps:
+            if program is not self._program:
+                self.land()
+                self._load(program, batches)
+            elif counter.step - self._landed >= queue:
+                self.land()
+            step = np.int32(self._clock.step) if reads_step else None
+            self._state, emitted = self._call(self._state, self._fixed, batches, step)
+            self._launches += ((emitted, 1),)
+            counter.step += 1
+            if pause.armed and pause.is_due():
+                return True
+        return False
 
     def _load(self, program: Program, batches: list[Any]) -> None:
         trace = program.trace
@@ -81,7 +91,7 @@ class Flight:
         results, first = _Results(program, launches), self._landed
         self._launches = []
         try:
-            jax.block_until_ready((state, launches[-1].emitted))
+            jax.block_until_ready((state, launches[-1][0]))
             self._check_overflows(program.trace, results)
             values = _new_values(program.trace, state)
             # One call in C, which no interrupt can cut in two.
@@ -102,15 +112,19 @@ class Flight:
 
     def _deliver(self, program: Program, results: "_Results", first: int) -> None:
         trace = program.trace
-        for metric, updates in trace.metric_updates.items():
-            columns = [tuple(map(results.column, update)) for update in updates]
-            metric._settle(wait=True)
-            metric._add_steps(columns, resets=metric in trace.metric_resets)
+        updates = {
+            metric: [tuple(map(results.column, update)) for update in each]
+            for metric, each in trace.metric_updates.items()
+        }
         if program.with_summaries:
             self._record(trace, results, first)
-        if self._consume is not None:
+        if self._consume is None:
+            _add_to_metrics(trace, updates, slice(None))
+        else:
             values = {variable: variable._value for variable in trace.read_variables}
             for index in range(results.count):
+                # Step by step, since eval_reduce may read or reset a metric.
+                _add_to_metrics(trace, updates, slice(index, index + 1))
                 self._consume(results.nest_at(trace.outputs, index))
             for variable, value in values.items():
                 if variable._value is not value:
@@ -127,6 +141,15 @@ class Flight:
             for name, value, finish in trace.summaries:
                 sink.add(step, name, _arrays.Fetch.done(results.at(value, index)), finish)
         sink.write_up_to(self._clock.step - 1, wait=False)
+
+
+def _add_to_metrics(trace: Trace, updates: dict[Any, list[Any]], steps: slice) -> None:
+    for metric, columns in updates.items():
+        metric._settle(wait=True)
+        metric._add_steps(
+            [(v[steps], None if w is None else w[steps]) for v, w in columns],
+            resets=metric in trace.metric_resets,
+        )
 
 
 def changed_between_steps(name: str) -> FailedPreconditionError:
@@ -171,7 +194,7 @@ class _Results:
     def __init__(self, program: Program, launches: list[_Launch]) -> None:
         self._program = program
         self._launches = launches
-        self.count = sum(launch.steps for launch in launches)
+        self.count = sum(steps for _, steps in launches)
 
     def column(self, value: Any) -> Any:
         """A value in each step, stacked."""
@@ -182,21 +205,22 @@ class _Results:
             return np.broadcast_to(array, (self.count, *array.shape))
         place = self._program.places[value.place]
         if self._program.loops:
-            return np.concatenate([np.asarray(e.emitted[place])[: e.steps] for e in self._launches])
-        return np.array([np.asarray(each.emitted[place]) for each in self._launches])
+            return np.concatenate([np.asarray(each[place])[:n] for each, n in self._launches])
+        return np.array([np.asarray(each[place]) for each, _ in self._launches])
 
     def at(self, value: Any, index: int) -> _arrays.Array:
         if not isinstance(value, Emitted):
             return _arrays.to_numpy(value)
         place = self._program.places[value.place]
         if self._program.loops:
-            (launch,) = self._launches
-            return np.array(_arrays.to_numpy(launch.emitted[place])[index])
-        return np.array(_arrays.to_numpy(self._launches[index].emitted[place]))
+            ((emitted, _),) = self._launches
+            return np.array(_arrays.to_numpy(emitted[place])[index])
+        return np.array(_arrays.to_numpy(self._launches[index][0][place]))
 
     def nest_at(self, nest: Any, index: int) -> Any:
-        return jax.tree.map(
-            lambda leaf: self.at(leaf, index) if isinstance(leaf, Emitted) else leaf,
-            nest,
-            is_leaf=lambda node: isinstance(node, Emitted),
-        )
+        def value_of(leaf: Any) -> Any:
+            if isinstance(leaf, Emitted):
+                return self.at(leaf, index)
+            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+        return _nest.map_leaves(value_of, nest)

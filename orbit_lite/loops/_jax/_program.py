@@ -51,8 +51,12 @@ class Program:
         self.capacity = _steps_in_a_block(per_step)
         # How many launches may be under way. Each needs room for a state of its own.
         self.queue = 1 if loops else _steps_in_a_block(per_step + _bytes(state))
-        self.blocks: list[Any] = [None, None]
         self.compiled_for = functools.cache(self._compile)
+
+    def computes_as(self, other: "Program") -> bool:
+        """Whether `other`, which is for the same kind of batch, has code that serves this too."""
+        same_layout = (self._kept, self.capacity) == (other._kept, other.capacity)
+        return same_layout and self.trace.computes_as(other.trace)
 
     def _compile(self, shardings: tuple[Any, ...]) -> Any:
         """`shardings` are the state's, or None for each array that is not committed to any."""

@@ -1,22 +1,25 @@
 """Taking batches from the feed: those of one step, or of a block of steps."""
 
-import functools
+import collections
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from orbit_lite import _arrays, _nest
+from orbit_lite.data import DatasetIterator
+from orbit_lite.data._blocks import can_gather
 from orbit_lite.errors import InvalidTypeError
-from orbit_lite.loops._feed import Cursor, Feed
+from orbit_lite.loops._feed import Feed
+from orbit_lite.loops._jax._block import Block
 from orbit_lite.loops._jax._variables import narrowed
 
 _END = object()
 _MOST_GUESSES = 64
+_TAKEN_AS_IS = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]))
 _flatten = jax.tree_util.default_registry.flatten
 
 
@@ -27,44 +30,57 @@ class NeedsBatch(BaseException):
 class Supply:
     """The batches of one step. Steps with equal keys share a program."""
 
-    __slots__ = ("key", "leaves", "parts", "stager")
+    __slots__ = ("batches", "key", "leaves", "parts", "stager")
 
     def __init__(self, stager: "Stager") -> None:
         self.stager = stager
         self.leaves: list[Any] = []
         # Each batch's cursor and structure, which is None where the data had ended.
         self.parts: list[tuple[int, Any]] = []
+        # Only for the order of their dicts, which JAX sorts.
+        self.batches: list[Any] = []
         self.key: tuple[Any, ...] = ()
 
     def iterators(self, leaves: list[Any], trace: Any) -> Any:
         """What the traced step is given: iterators over `leaves`, which stand for ours."""
         rest = iter(leaves)
         batches: list[list[Any]] = [[] for _ in self.stager.cursors]
-        for place, structure in self.parts:
-            if structure is None:
-                batches[place].append(_END)
-            else:
-                batches[place].append(
-                    structure.unflatten(itertools.islice(rest, structure.num_leaves))
-                )
+        for (place, structure), original in zip(self.parts, self.batches, strict=True):
+            batch = _END
+            if structure is not None:
+                batch = structure.unflatten(itertools.islice(rest, structure.num_leaves))
+                batch = _nest.map_with_path(lambda _, __, leaf: leaf, original, batch)
+            batches[place].append(batch)
         places = itertools.count()
         return _nest.map_leaves(
             lambda _: _TracedIterator(place := next(places), batches[place], trace),
             self.stager.feed.open(),
         )
 
+    def detached(self) -> "Supply":
+        """A copy to trace with later, which keeps no gather alive."""
+        copy = Supply(self.stager)
+        copy.leaves = [each if isinstance(each, jax.Array) else each.copy() for each in self.leaves]
+        copy.batches = [_nest.map_leaves(lambda _: None, batch) for batch in self.batches]
+        copy.parts, copy.key = self.parts, self.key
+        return copy
+
     def mark_takers(self) -> None:
         """Notes the cursors that gave a batch as having done so in the present step."""
-        for place, structure in self.parts:
-            if structure is not None:
-                self.stager.cursors[place].taken_at = self.stager.feed.tally.counter.step
+        for place in self.served():
+            self.stager.cursors[place].taken_at = self.stager.feed.tally.counter.step
 
     def describe(self) -> list[str]:
         return [f"{leaf.dtype}{list(leaf.shape)}" for leaf in self.leaves]
 
+    def served(self) -> collections.Counter[int]:
+        """How many batches each cursor gave."""
+        return collections.Counter(place for place, each in self.parts if each is not None)
+
     @property
-    def is_empty(self) -> bool:
-        return bool(self.parts) and all(structure is None for _, structure in self.parts)
+    def is_past_all_data(self) -> bool:
+        ended = {place for place, structure in self.parts if structure is None}
+        return len(ended) == len(self.stager.cursors) and not self.served()
 
 
 class _TracedIterator:
@@ -91,44 +107,68 @@ class _TracedIterator:
 class _Gathered:
     """Many batches from one gather, of which some have been taken."""
 
-    def __init__(self, columns: list[Any], part: tuple[int, Any]) -> None:
+    def __init__(self, stacked: Any, columns: list[Any], part: tuple[int, Any]) -> None:
+        self.batches = [stacked]
         self.columns = columns
         self.parts = [part]
         self.key = (*(kind for each in columns for kind in (each.shape[1:], each.dtype)), *part)
         self.taken = 0
         self.size = len(columns[0])
 
+    def take(self, most: int) -> list[Any]:
+        start, self.taken = self.taken, min(self.size, self.taken + most)
+        return [column[start : self.taken] for column in self.columns]
+
 
 class Stager:
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
+        # The cursor of each `next` in a step.
+        self.places: list[int] = []
         self._iterators = [iterator for _, iterator in _nest.leaves(feed.iterators())]
-        self.cursors: list[Cursor] = feed.cursors()
+        self.cursors = feed.cursors()
         # Taken, but of another kind than the block that was being filled.
         self._held: Supply | None = None
         self._gathered: _Gathered | None = None
+        pipelines = enumerate(cursor.reader for cursor in self.cursors)
+        # Not the pipeline that a dataset function has returned: its reader counts the batches too.
+        self._seekable = {
+            place: (each, _position(each))
+            for place, each in pipelines
+            if isinstance(each, DatasetIterator) and each._stage.has_random_access
+        }
+        self._gathering = {
+            place: each for place, (each, _) in self._seekable.items() if can_gather(each._stage)
+        }
 
-    def next_step(self, places: list[int], ahead: int) -> Supply:
+    def next_step(self, ahead: int) -> Supply:
         """The batches of the next step. Over arrays, those of `ahead` steps are one gather."""
         if self._held is not None:
             held, self._held = self._held, None
             return held
         gathered = self._gathered
         if gathered is None or gathered.taken == gathered.size:
-            gathered = self._gathered = self._gather(places, ahead) if ahead > 1 else None
+            gathered = self._gathered = self._gather(ahead) if ahead > 1 else None
             if gathered is None:
-                return self.take(places, Supply(self))
+                return self.take(self.places, Supply(self))
         supply, row = Supply(self), gathered.taken
         supply.leaves = [column[row] for column in gathered.columns]
         supply.parts, supply.key, gathered.taken = gathered.parts, gathered.key, row + 1
+        supply.batches = gathered.batches
         return supply
 
-    def _gather(self, places: list[int], count: int) -> _Gathered | None:
-        cursor = self.cursors[places[0]] if len(places) == 1 else None
-        if cursor is None or cursor.pipeline is None:
+    def with_followers(self, first: Supply, most: int) -> Iterable[Any]:
+        """The leaves of `first`, and of up to `most` steps that were gathered along with it."""
+        if self._gathered is None or not most:
+            return (first.leaves,)
+        return [first.leaves, *map(list, zip(*self._gathered.take(most), strict=True))]
+
+    def _gather(self, count: int) -> _Gathered | None:
+        places = self.places
+        if len(places) != 1 or places[0] not in self._gathering:
             return None
         start = time.perf_counter()
-        stacked = cursor.pipeline._next_batches(count)
+        stacked = self._gathering[places[0]]._next_batches(count)
         if stacked is None:
             return None
         leaves, structure = _flatten(stacked, None)
@@ -136,13 +176,15 @@ class Stager:
             a if a.dtype in _TAKEN_AS_IS else self._as_array(a, stacked, places[0]) for a in leaves
         ]
         self.feed.tally.seconds_waited += time.perf_counter() - start
-        return _Gathered(columns, (places[0], structure))
+        return _Gathered(stacked, columns, (places[0], structure))
 
-    def give_back(self) -> None:
-        """Seeks back over what was gathered and not taken."""
-        gathered, self._gathered = self._gathered, None
-        if gathered is not None and (pipeline := self.cursors[gathered.parts[0][0]].pipeline):
-            pipeline._seek_by(gathered.taken - gathered.size)
+    def give_back(self, steps: int) -> None:
+        """Seeks back over the batches that no finished step has used, where the data can."""
+        self._held = self._gathered = None
+        for place, (pipeline, start) in self._seekable.items():
+            ahead = _position(pipeline) - start - steps * self.places.count(place)
+            if ahead > 0 and not self.feed.ended:
+                pipeline._seek_by(-ahead)
 
     def take(self, places: list[int], supply: Supply) -> Supply:
         """Adds to `supply` a batch from the cursor at each of `places`."""
@@ -160,6 +202,7 @@ class Stager:
                     leaves.append(leaf)
                     key += leaf.shape, leaf.dtype
             supply.parts.append((place, structure))
+            supply.batches.append(batch)
             key += place, structure
         supply.key = tuple(key)
         return supply
@@ -178,76 +221,19 @@ class Stager:
             "numbers. Turn them into numbers, or drop them, in the dataset's map."
         )
 
-    def fill(self, block: "Block", places: list[int], limit: int) -> None:
+    def fill(self, block: Block, limit: int) -> None:
         """Adds steps of the block's kind, up to `limit` in all."""
         while block.count < limit:
             gathered = self._gathered
             if gathered is not None and gathered.taken < gathered.size:
-                start, gathered.taken = (
-                    gathered.taken,
-                    min(gathered.size, gathered.taken + limit - block.count),
-                )
-                block.extend([column[start : gathered.taken] for column in gathered.columns])
+                block.extend(gathered.take(limit - block.count))
                 continue
-            supply = self.next_step(places, limit - block.count if gathered else 0)
-            if supply.key != block.first.key:
+            supply = self.next_step(limit - block.count if gathered else 0)
+            if supply.key != block.key:
                 self._held = supply
                 return
             block.add(supply.leaves)
 
 
-_TAKEN_AS_IS = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]))
-
-
-class Block:
-    """Steps of one kind, stacked. It always has `capacity` rows, so that one program serves."""
-
-    def __init__(self, first: Supply, capacity: int, spare: "Block | None") -> None:
-        """Takes over the memory of `spare`, a block of the same kind that has been computed."""
-        self.first = first
-        self.count = 0
-        self._capacity = capacity
-        self._columns: list[Any] = [
-            []
-            if isinstance(leaf, jax.Array)
-            else _memory(spare, index, (capacity, *leaf.shape), leaf.dtype)
-            for index, leaf in enumerate(first.leaves)
-        ]
-        self.add(first.leaves)
-
-    def add(self, leaves: list[Any]) -> None:
-        for column, leaf in zip(self._columns, leaves, strict=True):
-            if type(column) is list:
-                column.append(leaf)
-            else:
-                column[self.count] = leaf
-        self.count += 1
-
-    def extend(self, stacked: list[Any]) -> None:
-        for column, rows in zip(self._columns, stacked, strict=True):
-            column[self.count : self.count + len(rows)] = rows
-        self.count += len(stacked[0])
-
-    def arrays(self) -> list[Any]:
-        padding = self._capacity - self.count
-        return [
-            _stack_on_device()(each[: self.count] + each[:1] * padding)
-            if type(each) is list
-            else each
-            for each in self._columns
-        ]
-
-
-def _memory(spare: Block | None, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
-    if spare is not None and isinstance(spare._columns[index], np.ndarray):
-        return spare._columns[index]
-    # JAX's CPU backend uses memory that is aligned to 64 bytes in place.
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-@functools.cache
-def _stack_on_device() -> Any:
-    return jax.jit(jnp.stack)
+def _position(pipeline: DatasetIterator) -> int:
+    return pipeline._offset + pipeline._consumed

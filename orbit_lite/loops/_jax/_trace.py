@@ -3,16 +3,19 @@
 import collections
 import contextlib
 import functools
+import hashlib
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import jax
 import jax.extend
 import numpy as np
 
-from orbit_lite import _arrays, _context
+from orbit_lite import _arrays, _context, _nest
+from orbit_lite._state._search import attributes_of, is_enterable
 from orbit_lite.errors import FailedPreconditionError, InvalidTypeError, OrbitError
 from orbit_lite.loops._jax import _variables
 from orbit_lite.loops._jax._staging import Supply
@@ -27,7 +30,8 @@ class NeedsVariable(BaseException):
         self.variable = variable
 
 
-class Emitted(NamedTuple):
+@attrs.frozen
+class Emitted:
     """Stands for a value that each step computes: its place among the program's emissions."""
 
     place: int
@@ -40,6 +44,8 @@ class Trace:
         self._name_of = name_of
         self._candidates: dict[Variable, Any] = {}
         self._values: dict[Variable, Any] = {}
+        # The leaves of each value as it was read or assigned, to notice a change in place.
+        self._leaves: dict[Variable, list[Any]] = {}
         self._emissions: list[Any] = []
         self._step: Any = None
         self.read_variables: dict[Variable, None] = {}
@@ -59,7 +65,7 @@ class Trace:
             if variable not in self._candidates:
                 raise NeedsVariable(variable)
             arrays = iter(self._candidates[variable])
-            self._values[variable] = _variables.with_arrays(variable._value, arrays)
+            self._hold(variable, _variables.with_arrays(variable._value, arrays))
             self.read_variables[variable] = None
         return self._values[variable]
 
@@ -69,13 +75,33 @@ class Trace:
 
     def assign(self, variable: Variable, combine: Any, given: Any) -> None:
         old = self.read(variable)
-        self._values[variable] = new = updated(old, combine, given)
         if variable not in self.read_variables:
+            self._values[variable] = updated(old, combine, given)
             return
+        new = updated(old, combine, given)
         self.assigned[variable] = None
-        if combine is not None and type(variable._value) is int:
-            goes_up = given > 0 if combine is operator.add else given < 0
-            self.overflows.append((self._name_of(variable), self._emit(goes_up != (new > old))))
+
+        def settled(_: Any, own: Any, before: Any, after: Any, delta: Any) -> Any:
+            if type(own) not in (int, float) or not isinstance(after, jax.Array):
+                return after
+            if combine is not None and type(own) is int:
+                goes_up = delta > 0 if combine is operator.add else delta < 0
+                wrapped = self._emit(goes_up != (after > before))
+                self.overflows.append((self._name_of(variable), wrapped))
+            return _weakly_typed(after)
+
+        self._hold(variable, _nest.map_with_path(settled, variable._value, old, new, given))
+
+    def _hold(self, variable: Variable, value: Any) -> None:
+        self._values[variable], self._leaves[variable] = value, _variables.flatten(value)[0]
+
+    def _assign_changes_in_place(self) -> None:
+        """They take effect in Python, and Flax NNX makes them in each of its transforms."""
+        for variable, held in list(self._leaves.items()):
+            value = self._values[variable]
+            if [*map(id, _variables.flatten(value)[0])] != [*map(id, held)]:
+                self._values[variable] = _variables.with_arrays(variable._value, iter(held))
+                self.assign(variable, None, value)
 
     def update_metric(self, metric: Any, values: Any, weights: Any) -> None:
         self.metric_updates.setdefault(metric, []).append((self._emit(values), self._emit(weights)))
@@ -97,6 +123,15 @@ class Trace:
         self._emissions.append(value)
         return Emitted(len(self._emissions) - 1)
 
+    def _output(self, leaf: Any) -> Any:
+        members = attributes_of(leaf) if is_enterable(leaf) else ()
+        if any(isinstance(v, jax.core.Tracer) for _, m in members for _, v in _nest.leaves(m)):
+            raise InvalidTypeError(
+                f"The compiled step returns arrays inside {_nest.describe(leaf)}, which JAX cannot "
+                "take apart. Return a dict or a tuple, or register the class as a pytree."
+            )
+        return self._emit(leaf)
+
     def run(
         self,
         step: Callable[[Any], Any],
@@ -108,8 +143,9 @@ class Trace:
             self._step, self._candidates = step_count, dict(zip(candidates, arrays, strict=True))
             with _context.using(tracer=self, clock=_TracedClock(self), sink=self):
                 outputs = step(supply.iterators(batches, self))
+            self._assign_changes_in_place()
             if keeps_outputs:
-                self.outputs = jax.tree.map(self._emit, outputs)
+                self.outputs = _nest.map_leaves(self._output, outputs)
             return [a for v in self.assigned for a in self._results_of(v)], self._emissions
 
         examples = [list(map(_example, _variables.flatten(v._value)[0])) for v in candidates]
@@ -125,14 +161,16 @@ class Trace:
         starts = itertools.accumulate(map(len, examples), initial=1)
         places = {v: range(a, b) for v, (a, b) in zip(candidates, itertools.pairwise(starts))}  # noqa: B905
         self._places = [place for v in [*self.assigned, *self.read_only] for place in places[v]]
-        self._candidates, self._values, self._emissions, self._step = {}, {}, [], None
+        self._candidates, self._values, self._leaves = {}, {}, {}
+        self._emissions, self._step = [], None
+        self.supply = supply.detached()
 
     def _results_of(self, variable: Variable) -> list[Any]:
         arrays, constants = _variables.flatten(self._values[variable])
         if constants != _variables.flatten(variable._value)[1]:
             raise InvalidTypeError(
-                f"The compiled step changes a Python float or bool in the pytree of "
-                f"{self._name_of(variable)}, which it holds constant. Make that leaf an array."
+                f"{self._name_of(variable)} has a Python number in its pytree, which a compiled "
+                "step holds constant, but this one changes. Make that leaf an array."
             )
         return arrays
 
@@ -145,9 +183,48 @@ class Trace:
         boundary = len(results) - len(self.emission_shapes)
         return results[:boundary], results[boundary:]
 
+    def computes_as(self, other: "Trace") -> bool:
+        """Whether the two are one function of their arrays, whichever Variables hold those."""
+        return self._digest is not None and self._digest == other._digest
+
+    def acts_as(self, other: "Trace") -> bool:
+        """Whether they also have the same Variables and metrics, and the same host values."""
+        return _nest.equal(self._effects(), other._effects()) and self.computes_as(other)
+
+    def _effects(self) -> list[Any]:
+        metrics = [(m, m in self.metric_resets, each) for m, each in self.metric_updates.items()]
+        variables = [*self.assigned], self.read_only
+        return [variables, metrics, self.summaries, self.outputs, sorted(self.asked.items())]
+
+    @functools.cached_property
+    def _digest(self) -> Any:
+        """Of the lowered code, constants included. None if it calls Python, which is not in it."""
+        kinds = self._jaxpr.in_avals
+        state = [kinds[place] for place in self._places]
+        batches = kinds[len(kinds) - len(self.supply.leaves) :]
+        call = jax.jit(lambda *arguments: self.call(*arguments), keep_unused=True)
+        try:
+            traced = call.trace(kinds[0], state, batches)
+            code = traced.lower(lowering_platforms=(jax.default_backend(),)).as_text()
+        except ValueError:  # Some sharded code cannot be lowered without the arrays' devices.
+            return None
+        if "callback" in code:
+            return None
+        # JAX can be set to pass large constants as arguments.
+        constants = [_arrays.checksum(each) for each in self._jaxpr.consts if _arrays.of(each)]
+        layout = self.reads_step, len(self.emission_shapes)
+        return hashlib.sha256(code.encode()).digest(), constants, layout
+
     @functools.cached_property
     def summary_indices(self) -> set[int]:
         return {value.place for _, value, _ in self.summaries if isinstance(value, Emitted)}
+
+
+def _weakly_typed(array: Any) -> Any:
+    """As a Python number is, so that it does not widen the arrays that it meets."""
+    return jax.extend.core.primitives.convert_element_type_p.bind(
+        array, new_dtype=array.dtype, weak_type=True, sharding=None
+    )
 
 
 def _example(leaf: Any) -> Any:

@@ -1,5 +1,6 @@
 """A Variable's value as the flat arrays of a program, and back."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,28 +13,39 @@ from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
 PYTHON_NUMBERS = (bool, int, float, complex)
 
 
-def _map(on_array: Callable[[Any], Any], constants: list[Any], node: Any, in_pytree: bool) -> Any:
+def _map(
+    on_array: Callable[[Any], Any], constants: list[Any], node: Any, settings: tuple[type, ...]
+) -> Any:
     branch = _nest.split(node)
     if branch is not None:
-        in_pytree = in_pytree or not isinstance(branch.kind, type)
-        return branch.rebuild([_map(on_array, constants, c, in_pytree) for c in branch.children])
-    # In a model's pytree, a Python float or bool is a setting, such as a dropout rate.
-    if _arrays.of(node) is None or (in_pytree and type(node) in (bool, float)):
+        if not isinstance(branch.kind, type):
+            settings = max(settings, _settings_in(node), key=len)
+        return branch.rebuild([_map(on_array, constants, c, settings) for c in branch.children])
+    if type(node) in settings or _arrays.of(node) is None:
         constants.append(node)
         return node
     return on_array(node)
+
+
+def _settings_in(pytree: Any) -> tuple[type, ...]:
+    """The Python types that are settings in a model, as a dropout rate is.
+
+    An int is a size in Equinox, but elsewhere it may count, as the step of Flax's TrainState does.
+    """
+    is_equinox = isinstance(pytree, getattr(sys.modules.get("equinox"), "Module", ()))
+    return (bool, float, int) if is_equinox else (bool, float)
 
 
 def flatten(value: Any) -> tuple[list[Any], list[Any]]:
     """Returns the leaves that a program takes as arrays, and those that it holds constant."""
     arrays: list[Any] = []
     constants: list[Any] = []
-    _map(lambda leaf: arrays.append(leaf) or leaf, constants, value, False)  # type: ignore[func-returns-value]
+    _map(lambda leaf: arrays.append(leaf) or leaf, constants, value, ())  # type: ignore[func-returns-value]
     return arrays, constants
 
 
 def with_arrays(value: Any, arrays: Iterator[Any]) -> Any:
-    return _map(lambda _: next(arrays), [], value, False)
+    return _map(lambda _: next(arrays), [], value, ())
 
 
 def with_results(value: Any, results: Iterator[Any]) -> Any:
@@ -45,7 +57,7 @@ def with_results(value: Any, results: Iterator[Any]) -> Any:
             return new
         return (_arrays.of(old) or _arrays.NUMPY).convert(np.array(new), old)
 
-    return _map(convert, [], value, False)
+    return _map(convert, [], value, ())
 
 
 def as_input(leaf: Any, name: str) -> Any:
