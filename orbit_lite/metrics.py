@@ -33,7 +33,8 @@ class _Metric:
         """Adds a number or an array of them. `weights` go with the leading axes of `values`."""
         context = _context.current()
         tracer, deferred = context.tracer, context.replica and context.replica._deferred
-        if self._strategy._processes.is_idle:
+        processes = self._strategy._processes
+        if processes.is_idle and not processes.has_real_batch:
             return
         if weights is None and not self._pending and tracer is None and deferred is None:
             if type(values) is float or type(values) is int:

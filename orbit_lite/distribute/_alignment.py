@@ -21,13 +21,13 @@ class Alignment:
         channel: Channel,
         name: str,
         remaining: Callable[[], float],
-        is_only_data: bool,
+        on_element: Callable[[bool], None],
     ) -> None:
         self._elements = elements
         self._channel = channel
         self._name = name
         self._remaining = remaining
-        self._is_only_data = is_only_data
+        self._on_element = on_element  # Is told whether the element is real, or filler.
         # How many more elements every process is sure to have.
         self._assured: float | None = None
 
@@ -42,6 +42,8 @@ class Alignment:
         if self._assured is None:
             self._assured = min(exchange(f"the first next() on {self._name}", self._remaining()))
         element = next(self._elements, _END)
+        if element is not _END:
+            self._on_element(True)
         if self._assured > 0 and element is not _END:
             self._assured -= 1
             return element
@@ -55,5 +57,7 @@ class Alignment:
         fillers = exchange(
             f"next() on {self._name}", _rows.empty_like(element) if is_model else None
         )
-        self._channel.is_idle = element is _END and self._is_only_data
-        return fillers[have_data.index(True)] if element is _END else element
+        if element is not _END:
+            return element
+        self._on_element(False)
+        return fillers[have_data.index(True)]

@@ -26,6 +26,7 @@ Pending: TypeAlias = Callable[[float], Array | None]
 _INLINE_BYTES = 104
 _HEADER = struct.Struct(f"<qI140s{_INLINE_BYTES}s")
 _FAILED = "failed"
+_EXIT = "the exit"
 _VOTE = "the end of a step"
 # How long a replica that has failed waits for the others to hear of it.
 _FAREWELL_SECONDS = 5.0
@@ -60,8 +61,9 @@ class Channel:
         self._open_vote: _Round | None = None
         self._has_votes = False
         self._broken: str | None = None
-        # True while this replica's batch is only filler, because its data has ended.
-        self.is_idle = False
+        # Whether this replica's latest batch is filler, because its data has ended, and whether it
+        # works on a real one as well.
+        self.is_idle = self.has_real_batch = False
 
     def exchange(self, what: str, value: T) -> list[T]:
         """Returns every replica's value. `what` must be the same on all, and names the call."""
@@ -103,6 +105,10 @@ class Channel:
         """Joins a collective and does not wait, so that the others learn where this one is."""
         self._start(what, b"")
 
+    def start_exit(self) -> Pending:
+        """Makes it an error on the others to wait for this replica, from now on."""
+        return self._start(_EXIT, b"").headers
+
     @contextlib.contextmanager
     def sharing_failures(self) -> Iterator[None]:
         """Makes an exception in the body an error on all other replicas too."""
@@ -140,10 +146,16 @@ class Channel:
         headers = [_HEADER.unpack(row) for row in self._wait(round.what, round.headers, seconds)]
         sizes, checksums, texts, rows = map(list, zip(*headers, strict=True))
         calls = [text.rstrip(b"\0").decode(errors="ignore") for text in texts]
+        if _EXIT in calls:
+            self._broken = (
+                f"Replica {calls.index(_EXIT)} has exited while replica {self.rank} waits in "
+                f"{round.what}. Its own output may say why."
+            )
+            raise ReplicaError(self._broken)
         if len(set(checksums)) > 1 and _FAILED not in calls:
             raise ReplicaError(
                 f"The replicas wait for different things: {_who_does_what(calls)}. Every replica "
-                "must call the same collectives, with the same shapes and dtypes, in one order."
+                "must call the same collectives, with the same shapes, in one order."
             )
         if max(sizes) > _INLINE_BYTES:
             pending = self._start_gather(round.what, round.payload.ljust(max(sizes), b"\0"))

@@ -1,6 +1,7 @@
 """Reducing and gathering nests of numbers and of any framework's arrays."""
 
 import functools
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from orbit_lite import _arguments, _arrays, _nest
 from orbit_lite._arrays import Array
+from orbit_lite.distribute import _rows
 from orbit_lite.distribute._channel import Channel
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
 
@@ -28,11 +30,12 @@ def all_reduce(channel: Channel, op: str, value: Any) -> Any:
         return value
     leaves = {path: leaf for path, leaf in _nest.leaves(value) if leaf is not None}
     arrays = {path: _widened(op, leaves[path]) for path in sorted(leaves, key=repr)}
-    kinds = [
-        f"{_nest.format_path(p)} {_arrays.NUMPY.dtype_name(a)}{a.shape}".strip()
-        for p, a in arrays.items()
-    ]
-    channel.exchange(f"reduce({op!r}) of {', '.join(kinds)}", None)
+    shapes = [f"{_nest.format_path(p)} shape {a.shape}".strip() for p, a in arrays.items()]
+    what = f"reduce({op!r}) of {', '.join(shapes)}"
+    dtypes = "".join(array.dtype.str for array in arrays.values())
+    if len(set(channel.exchange(what, zlib.crc32(dtypes.encode())))) > 1:
+        # A replica with no rows may have the int 0 where the others have floats.
+        return reduce_values(op, channel.exchange(what, value))
     results: dict[_nest.Path, Any] = {}
     for dtype in dict.fromkeys(array.dtype for array in arrays.values()):
         group = {path: array for path, array in arrays.items() if array.dtype == dtype}
@@ -69,9 +72,8 @@ def reduce_values(op: str, values: Sequence[Any]) -> Any:
         arrays = [_widened(op, leaf) for leaf in leaves]
         _require_alike("reduce", path, [array.shape for array in arrays])
         total = functools.reduce(UFUNCS.get(op, np.add), arrays)
-        return _like(
-            op, np.array(total, copy=len(arrays) == 1 or not total.ndim), leaves[0], len(leaves)
-        )
+        total = np.array(total, copy=len(arrays) == 1 or not total.ndim)
+        return _like(op, total, _widest(leaves), len(leaves))
 
     return _nest.map_with_path(reduce_leaf, *values)
 
@@ -82,13 +84,40 @@ def concatenate(values: Sequence[Any]) -> Any:
     def join(path: _nest.Path, *leaves: Any) -> Any:
         if leaves[0] is None:
             return None
+        if all(isinstance(leaf, _Column) for leaf in leaves):
+            return [row for leaf in leaves for row in leaf.rows]
+        leaves = tuple(np.array(x.rows) if isinstance(x, _Column) else x for x in leaves)
         arrays = [np.atleast_1d(_arrays.to_numpy(leaf)) for leaf in leaves]
         _require_alike("gather", path, [array.shape[1:] for array in arrays])
         joined = np.concatenate([array for array in arrays if len(array)] or arrays)
-        framework = _arrays.of(leaves[0]) or _arrays.NUMPY
-        return joined if framework is _arrays.NUMPY else framework.convert(joined, leaves[0])
+        like = _widest([x for x, a in zip(leaves, arrays, strict=True) if len(a)] or leaves)
+        framework = _arrays.of(like) or _arrays.NUMPY
+        return joined if framework is _arrays.NUMPY else framework.convert(joined, like)
 
-    return _nest.map_with_path(join, *values)
+    return _nest.map_with_path(join, *map(_with_columns_as_leaves, values))
+
+
+class _Column:
+    def __init__(self, rows: list[Any]) -> None:
+        self.rows = rows
+
+
+def _with_columns_as_leaves(value: Any) -> Any:
+    if _rows.is_column(value):
+        return _Column(value)
+    branch = _nest.split(value)
+    return branch.rebuild([*map(_with_columns_as_leaves, branch.children)]) if branch else value
+
+
+def _widest(leaves: Sequence[Any]) -> Any:
+    """The leaf whose kind the result takes: a float before an int, an array before a number."""
+
+    def width(leaf: Any) -> tuple[int, bool]:
+        framework = _arrays.of(leaf)
+        rank = framework and _arrays.category(framework.dtype_name(leaf))
+        return rank or 0, hasattr(leaf, "dtype")
+
+    return max(leaves, key=width)
 
 
 def _require_alike(verb: str, path: _nest.Path, shapes: list[tuple[int, ...]]) -> None:

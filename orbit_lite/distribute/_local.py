@@ -1,8 +1,10 @@
 """Replicas as threads of one process."""
 
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
+import sys
 import threading
 import time
 import warnings
@@ -56,6 +58,27 @@ class _Threads(Transport):
         return functools.reduce(_collectives.UFUNCS[op], rows)  # type: ignore[no-any-return]
 
 
+def _in_torch_modes(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Carries `no_grad`, `inference_mode` and `autocast` to a thread, which would lose them."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return fn
+    modes = [
+        functools.partial(torch.inference_mode, torch.is_inference_mode_enabled()),
+        functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()),
+    ]
+    for device in filter(torch.is_autocast_enabled, ["cpu", "cuda"]):
+        modes.append(functools.partial(torch.autocast, device, torch.get_autocast_dtype(device)))
+
+    def call(*args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode())
+            return fn(*args)
+
+    return call
+
+
 class LocalStrategy(Strategy):
     """Runs `num_replicas` replicas, each on a thread.
 
@@ -104,7 +127,7 @@ class LocalStrategy(Strategy):
         )
         rendezvous = Rendezvous(self._count)
         replicas = self._replicas(rendezvous)
-        results = self._on_threads(fn, args, replicas, rendezvous)
+        results = self._on_threads(_in_torch_modes(fn), args, replicas, rendezvous)
         for replica in replicas:
             if not _per_replica.is_filler(args, replica.replica_id):
                 for action in replica._deferred or ():

@@ -1,6 +1,8 @@
 """Replicas as MPI processes."""
 
+import atexit
 import functools
+import math
 import os
 import sys
 import time
@@ -12,6 +14,7 @@ from orbit_lite import _arguments, _extras
 from orbit_lite._arrays import Array
 from orbit_lite.distribute._channel import Channel, Pending, Transport
 from orbit_lite.distribute._strategy import Strategy
+from orbit_lite.errors import ReplicaError
 
 # A short wait spins, for latency. A longer one sleeps, and leaves the core to those it waits for.
 _SPIN_SECONDS = 0.002
@@ -65,21 +68,42 @@ class MpiStrategy(Strategy):
         mpi = _extras.require("mpi4py.MPI", "mpi", "MpiStrategy")
         self._processes = Channel(_Mpi(mpi), seconds)
         if self._processes.size > 1:
-            _abort_on_uncaught_exception(mpi)
+            _guarded_channels(mpi).append(self._processes)
 
 
 @functools.cache
-def _abort_on_uncaught_exception(mpi: Any) -> None:
-    earlier = sys.excepthook
+def _guarded_channels(mpi: Any) -> list[Channel]:
+    """Makes sure that no end of this process leaves the others waiting in one of these."""
+    channels: list[Channel] = []
+    earlier, process = sys.excepthook, os.getpid()
 
     def report_and_abort(kind: Any, error: Any, trace: Any) -> None:
         try:
             print(f"Error on replica {mpi.COMM_WORLD.rank}:", file=sys.stderr)
             earlier(kind, error, trace)
-            sys.stdout.flush()
-            sys.stderr.flush()
-            time.sleep(0.5)  # The launcher drops output that it has not yet forwarded.
         finally:
-            mpi.COMM_WORLD.Abort(130 if issubclass(kind, KeyboardInterrupt) else 1)
+            _abort(mpi, 130 if issubclass(kind, KeyboardInterrupt) else 1)
+
+    def announce_exit() -> None:
+        if os.getpid() != process or mpi.Is_finalized():
+            return
+        try:
+            # MPI's own end waits for all the processes too, but tells them nothing.
+            for wait in [channel.start_exit() for channel in channels]:
+                wait(math.inf)
+        except ReplicaError as error:
+            print(error, file=sys.stderr)
+            _abort(mpi, 1)
 
     sys.excepthook = report_and_abort
+    atexit.register(announce_exit)
+    return channels
+
+
+def _abort(mpi: Any, code: int) -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.5)  # The launcher drops output that it has not yet forwarded.
+    finally:
+        mpi.COMM_WORLD.Abort(code)

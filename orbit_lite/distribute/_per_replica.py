@@ -58,9 +58,17 @@ def is_filler(nest: Any, rank: int) -> bool:
     return bool(own) and all(rank in leaf.filler for leaf in own)
 
 
+def split_datasets(value: Any) -> _nest.Branch | None:
+    """Opens a dict, list or tuple of datasets. Any other list is itself a dataset."""
+    is_sequence = isinstance(value, list | tuple) and bool(value)
+    holds_datasets = is_sequence and all(isinstance(v, Dataset | PerReplicaData) for v in value)
+    return _nest.split(value) if holds_datasets or isinstance(value, dict) else None
+
+
 def joined(datasets: list[Any]) -> Any:
-    if isinstance(datasets[0], dict):
-        return {key: joined([each[key] for each in datasets]) for key in datasets[0]}
+    if branch := split_datasets(datasets[0]):
+        keys = branch.keys if isinstance(datasets[0], dict) else range(len(branch.keys))
+        return branch.rebuild([joined([each[key] for each in datasets]) for key in keys])
     return PerReplicaData([_rows.as_dataset(each) for each in datasets])
 
 

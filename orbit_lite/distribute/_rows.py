@@ -45,6 +45,11 @@ def _has_rows(column: Any) -> bool:
     return is_column(column) or bool(getattr(column, "shape", ()))
 
 
+def is_empty(nest: Any) -> bool:
+    """Whether it has columns, and none has a row."""
+    return {len(column) for _, column in _columns(nest) if _has_rows(column)} == {0}
+
+
 def count_rows(batch: Any) -> int:
     counts = {}
     for path, column in _columns(batch):

@@ -68,14 +68,17 @@ class _OwnRows(Batch):
         return _rows.cut(padded, skipped, skipped + stop - start), np.arange(stop - start) < size
 
 
-def is_sequence_of_datasets(value: Any) -> bool:
-    is_sequence = isinstance(value, list | tuple) and bool(value)
-    return is_sequence and all(isinstance(each, Dataset) for each in value)
-
-
 def is_global(dataset: Dataset) -> bool:
     """Whether every replica reads the same global batches, and takes its share."""
     return any(isinstance(stage, _Share | _OwnRows) for stage in dataset._stage.lineage())
+
+
+def ends_alike(dataset: Dataset) -> bool:
+    """Whether it has as many elements on every replica: one for each global batch."""
+    stage = dataset._stage
+    while stage.transparent and not isinstance(stage, _Share):
+        stage = stage.upstream
+    return isinstance(stage, _Share | _OwnRows)
 
 
 def all_rows(batches: Dataset, count: int) -> Dataset:

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from orbit_lite import _arguments, _context, _nest
+from orbit_lite import _arguments, _context
 from orbit_lite.data import Dataset
-from orbit_lite.distribute import _collectives, _rows, _splitting
+from orbit_lite.distribute import _collectives, _per_replica, _rows, _splitting
 from orbit_lite.distribute._channel import Channel, note_replica
-from orbit_lite.errors import FailedPreconditionError
+from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError
 
 
 class ReplicaContext(_context.Opaque):
@@ -55,11 +55,14 @@ class Strategy(_context.Opaque):
 
     def distribute_dataset(self, dataset: Any) -> Any:
         """Splits each global batch of `dataset`, or of each in a dict, among the replicas."""
-        if isinstance(dataset, dict) or _splitting.is_sequence_of_datasets(dataset):
-            branch = _nest.split(dataset)
-            assert branch is not None
+        if branch := _per_replica.split_datasets(dataset):
             return branch.rebuild([self.distribute_dataset(each) for each in branch.children])
         batches = _rows.as_dataset(dataset)
+        if _splitting.is_global(batches):
+            raise InvalidArgumentError(
+                "This dataset is already split among the replicas, and a second split would drop "
+                "rows. Call distribute_dataset() once, on the global batches."
+            )
         return batches if self.num_replicas == 1 else self._split(batches)
 
     def _split(self, batches: Dataset) -> Dataset:
@@ -78,12 +81,18 @@ class Strategy(_context.Opaque):
 
     def _run(self, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
         require_outside_run("strategy.run()")
+        channel = self._processes
+        has_real_batch = channel.has_real_batch
+        if channel.is_idle and _rows.is_empty(args):
+            channel.has_real_batch = False  # The step may have one, but not this call.
         try:
-            with _context.using(strategy=self, replica=ReplicaContext(self._processes)):
+            with _context.using(strategy=self, replica=ReplicaContext(channel)):
                 return fn(*args)
         except Exception as error:
-            note_replica(error, self._processes.rank)
+            note_replica(error, channel.rank)
             raise
+        finally:
+            channel.has_real_batch |= has_real_batch
 
     def local_results(self, value: Any) -> tuple[Any, ...]:
         """Returns the values of this process's replicas."""

@@ -6,11 +6,14 @@ from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from orbit_lite import _context
-from orbit_lite.data import Dataset, DatasetIterator
+from orbit_lite.data import Dataset, DatasetIterator, _torch_loader
 from orbit_lite.data._foreign import ForeignReader, ForeignSource, is_known_endless
 from orbit_lite.distribute import get_strategy
 from orbit_lite.distribute._alignment import Alignment
+from orbit_lite.distribute._splitting import ends_alike
 from orbit_lite.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -25,8 +28,8 @@ class Tally:
     __slots__ = (
         "attention",
         "counter",
-        "has_one_cursor",
         "must_end",
+        "real_batch_at",
         "seconds_waited",
         "times_stages",
     )
@@ -37,7 +40,8 @@ class Tally:
         # An iterator has hit its end or has been dropped.
         self.attention = False
         self.must_end = False
-        self.has_one_cursor = True
+        # With several processes, the count of finished steps at the last batch that was no filler.
+        self.real_batch_at: int | None = None
         # Whether a new pipeline's first loop is timed stage by stage.
         self.times_stages = False
 
@@ -53,7 +57,8 @@ class Cursor:
         self._elements: Iterator[Any] | None = None
         self._reading: Generator[Any, None, None] | None = None
         self._alignment: Alignment | None = None
-        self._is_endless = False
+        self._sure_length: float = 0
+        self._ends_alike = False
         self.is_timing_stages = False
         self._is_closed = False
         self._tally = tally
@@ -68,8 +73,10 @@ class Cursor:
             self.reader.on_open = self._opened
 
     def _opened(self, iterable: Any, iterator: Iterator[Any]) -> None:
-        self._is_endless = is_known_endless(iterable)
-        if self._tally.must_end and self._is_endless:
+        self._sure_length = _sure_length(iterable)
+        is_stream = isinstance(iterable, Dataset) and not iterable._stage.has_random_access
+        self._ends_alike = is_stream and ends_alike(iterable)
+        if self._tally.must_end and self._sure_length == math.inf:
             raise endless(self.name)
         if isinstance(iterator, DatasetIterator) and iterator is not iterable:
             self.pipeline = iterator
@@ -105,15 +112,24 @@ class Cursor:
         processes = get_strategy()._processes
         if processes.size == 1:
             return elements
-        self._alignment = Alignment(
-            elements, processes, self.name, self._remaining, self._tally.has_one_cursor
-        )
+        tally = self._tally
+
+        def on_element(is_real: bool) -> None:
+            if is_real:
+                tally.real_batch_at = tally.counter.step
+            processes.is_idle = not is_real
+            processes.has_real_batch = tally.real_batch_at == tally.counter.step
+
+        self._alignment = Alignment(elements, processes, self.name, self._remaining, on_element)
         return self._alignment
 
     def _remaining(self) -> float:
+        """How many more elements need no agreement."""
         if self.pipeline is not None:
-            return self.pipeline._remaining()
-        return math.inf if self._is_endless else 0
+            return self.pipeline._remaining() or (math.inf if self._ends_alike else 0)
+        return (
+            self._sure_length - self.reader.taken if isinstance(self.reader, ForeignReader) else 0
+        )
 
     def begin_loop(self) -> None:
         self.taken_at = None
@@ -161,6 +177,20 @@ class Cursor:
         if self._reading is not None and not self._reading.gi_running:  # type: ignore[attr-defined]
             self._reading.close()
         self.reader.close()
+
+
+def _sure_length(iterable: Any) -> float:
+    """How many elements a pass is sure to have. A user's own `__len__` may be an estimate."""
+    if is_known_endless(iterable):
+        return math.inf
+    if type(iterable) in (list, tuple, range, np.ndarray):
+        return len(iterable)
+    if _torch_loader.is_loader(iterable) and type(iterable).__module__.startswith("torch."):
+        batches = iterable.batch_sampler
+        samplers = [batches, getattr(batches, "sampler", None)]
+        if all(type(each).__module__.startswith("torch.") for each in samplers):
+            return len(iterable) if hasattr(samplers[1], "__len__") else 0
+    return 0
 
 
 def endless(name: str) -> InvalidArgumentError:

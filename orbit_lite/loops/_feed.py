@@ -9,8 +9,8 @@ from orbit_lite._context import logger
 from orbit_lite.data import Dataset
 from orbit_lite.data._foreign import ForeignSource, is_iterable
 from orbit_lite.distribute import get_strategy
-from orbit_lite.distribute._per_replica import PerReplicaData
-from orbit_lite.distribute._splitting import is_global, is_sequence_of_datasets
+from orbit_lite.distribute._per_replica import PerReplicaData, split_datasets
+from orbit_lite.distribute._splitting import is_global
 from orbit_lite.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -22,8 +22,7 @@ from orbit_lite.loops._cursor import Cursor, Source, Tally, endless
 
 def _sources(name: str, dataset: Any) -> Any:
     """Returns a nest like `dataset`, with a `Source` for each dataset."""
-    is_nest = isinstance(dataset, dict) or is_sequence_of_datasets(dataset)
-    if is_nest and (branch := _nest.split(dataset)):
+    if branch := split_datasets(dataset):
         if not branch.keys:
             raise InvalidArgumentError(f"`{name}` is an empty dict. Put a dataset in it.")
         parts = zip(branch.keys, branch.children, strict=True)
@@ -92,11 +91,10 @@ class Feed(_state.Slot):
         if self._cursors is None:
             self._cursors = self._cursors_at(self._positions, self.tally)
             self._positions = None
-            self.tally.has_one_cursor = isinstance(self._cursors, Cursor)
         return self._cursors
 
     def count_with(self, counter: _context.Clock) -> None:
-        self.tally.counter = counter
+        self.tally.counter, self.tally.real_batch_at = counter, None
         for cursor in self.cursors():
             cursor.begin_loop()
 

@@ -215,6 +215,60 @@ def uneven_data_never_hangs(strategy, folder):
 
 
 @case
+def filler_hides_no_real_batch_and_adds_nothing(strategy, folder):
+    def batches(context):
+        return ol.Dataset.range(8 if context.replica_id == 0 else 2).batch(2)
+
+    class Pairs(Reader):
+        def eval_step(self, iterator):
+            both = next(iterator), next(iterator)
+            self.strategy.run(lambda *both: [*map(self.read, both)], both)
+
+    class Both(Reader):
+        def eval_step(self, iterators):
+            self.strategy.run(lambda *both: self.count.update(1), [next(it) for it in iterators])
+
+    class Drain(Reader):
+        def eval_step(self, iterator):
+            for batch in iterator:
+                self.strategy.run(lambda batch: self.count.update(1), [batch])
+
+    others = strategy.num_replicas - 1
+    drain = Drain(strategy, strategy.distribute_datasets_from_function(batches))
+    assert drain.evaluate(1)["count"] == 4 + others
+    pairs = Pairs(strategy, strategy.distribute_datasets_from_function(batches))
+    assert pairs.evaluate(-1)["count"] == 8 + 2 * others
+    two = strategy.distribute_datasets_from_function(lambda context: (batches(context),) * 2)
+    assert Both(strategy, two).evaluate(-1)["count"] == 4 + others
+
+
+@case
+def a_sum_of_nothing_is_reduced_with_floats(strategy, folder):
+    last = strategy.num_replicas - 1
+    parts = strategy.run(lambda: sum([np.float32(0.5)] * (replica_id() == last)))
+    for op in "sum", "max":
+        total = strategy.reduce(op, parts)
+        assert (total, total.dtype) == (0.5, np.float32)
+    assert strategy.gather(parts).tolist() == [0] * last + [0.5]
+
+
+@case
+def gather_joins_what_was_split(strategy, folder):
+    for rows in 1, 4, 5:
+        whole = {"name": [*"abcde"[:rows]], "label": [*range(rows)]}
+        (batch,) = strategy.distribute_dataset([whole])
+        assert strategy.gather(batch) == whole
+
+
+@case
+def batches_are_not_split_twice(strategy, folder):
+    once = strategy.distribute_dataset(ol.Dataset.range(8).batch(8))
+    if strategy.num_replicas > 1:
+        with pytest.raises(ValueError, match="already split"):
+            strategy.distribute_dataset(once)
+
+
+@case
 def a_process_loads_only_its_own_rows(strategy, folder):
     loaded, count = [], strategy.num_replicas
     records = ol.Dataset.range(4 * count).map(lambda index: loaded.append(index) or index)
@@ -288,6 +342,44 @@ def one_signal_pauses_all_at_one_step_and_they_resume_exactly(strategy, folder):
 
 
 @case
+def a_signal_in_an_evaluation_changes_no_result(strategy, folder):
+    class Evaluator(Reader):
+        scratch_attributes = ("seen", "signals")
+
+        def eval_begin(self):
+            self.mean.reset()
+            self.count.reset()
+
+        def eval_step(self, iterator):
+            super().eval_step(iterator)
+            if self.signals and ol.current_step() == 10:
+                signal.raise_signal(signal.SIGTERM)
+
+    def uneven(context):
+        return ol.Dataset.range(9 + 4 * context.replica_id).batch(2)
+
+    def run(name, signals=False):
+        evaluators = {
+            "global": Evaluator(
+                strategy, strategy.distribute_dataset(ol.Dataset.range(9).batch(4))
+            ),
+            "own": Evaluator(strategy, strategy.distribute_datasets_from_function(uneven)),
+        }
+        evaluators["global"].signals, evaluators["own"].signals = False, signals
+        random.seed(0)
+        np.random.seed(0)
+        best = {"best_metric": "own/mean", "higher_is_better": False}
+        controller = controller_for(Regression(strategy), folder / name, evaluators, best)
+        return controller.train_and_evaluate(15, eval_interval=5)["own"]["count"]
+
+    count = sum(9 + 4 * rank for rank in range(strategy.num_replicas))
+    with pytest.raises(SystemExit, match="143"):
+        run("broken", is_last_process(strategy))
+    assert run("broken") == run("whole") == count
+    assert outcome(folder / "broken") == outcome(folder / "whole")
+
+
+@case
 def one_clock_decides_for_all(strategy, folder):
     controller = noisy_run(
         strategy, folder / "a", time_limit=0 if is_last_process(strategy) else None
@@ -355,15 +447,20 @@ def agreeing_blocks_no_step(strategy, folder):
         def train_step(self, iterator):
             next(iterator)
             if strategy.is_chief:
-                (folder / str(ol.current_step() + 1)).touch()
-            while is_last and ol.current_step() == 2 and not (folder / "4").exists():
+                (marks / str(ol.current_step() + 1)).touch()
+            while is_last and ol.current_step() == 2 and not (marks / "4").exists():
                 time.sleep(0.001)
 
-    folder.mkdir(parents=True, exist_ok=True)
     is_last = is_last_process(strategy) and not strategy.is_chief
-    data = strategy.distribute_dataset(ol.Dataset.range(800).batch(8))
-    ol.Controller(trainer=Silent(data), steps_per_loop=9, progress=False).train(9)
-    assert (folder / "9").exists()
+    batches = ol.Dataset.range(800).batch(8)
+    kinds = [*map(strategy.distribute_dataset, [batches, iter(batches)]), list(batches)]
+    if torch := sys.modules.get("torch"):
+        kinds.append(torch.utils.data.DataLoader(range(800), 8))
+    for index, data in enumerate(kinds):
+        marks = folder / str(index)
+        marks.mkdir(parents=True, exist_ok=True)
+        ol.Controller(trainer=Silent(data), steps_per_loop=9, progress=False).train(9)
+        assert (marks / "9").exists()
 
 
 def global_batches(strategy, folder):
@@ -398,6 +495,11 @@ def time_out(strategy, folder):
 
 def fail_outside_a_controller(strategy, folder):
     strategy.reduce("sum", strategy.run(lambda: 1 / (1 - replica_id())))
+
+
+def leave_early(strategy, folder):
+    """As a command-line library does, once it has printed an exception."""
+    strategy.gather(1) if strategy.is_chief else sys.exit(1)
 
 
 def train_or_be_killed(strategy, folder):

@@ -72,6 +72,11 @@ def test_an_uncaught_error_ends_the_job(tmp_path, engine):
     assert "replica 1" in errors
 
 
+def test_an_mpi_process_that_exits_leaves_nobody_waiting(tmp_path):
+    errors = errors_of_failing(start("mpi", 2, tmp_path, "leave_early"))
+    assert "Replica 1 has exited while replica 0 waits in gather()" in errors
+
+
 @pytest.mark.parametrize("engine", ["mpi", "torch"])
 def test_a_replica_that_never_comes_is_a_timeout(tmp_path, engine):
     errors = errors_of_failing(start(engine, 2, tmp_path, "time_out"))
@@ -147,6 +152,21 @@ def test_results_keep_their_framework(framework):
     ]
     assert [each.tolist() for each in results] == [[1], [0.5], [0, 1]]
     assert {type(each) for each in results} == {type(module.asarray([0]))}
+
+
+def test_threads_keep_the_callers_torch_modes():
+    torch, strategy = pytest.importorskip("torch"), ol.distribute.LocalStrategy(2)
+    layer = torch.nn.Linear(2, 1)
+
+    def outputs():
+        results = strategy.local_results(strategy.run(layer, args=(torch.ones(1, 2),)))
+        return {(each.requires_grad, each.is_inference(), each.dtype) for each in results}
+
+    assert outputs() == {(True, False, torch.float32)}
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert outputs() == {(False, False, torch.bfloat16)}
+    with torch.inference_mode():
+        assert outputs() == {(False, True, torch.float32)}
 
 
 def test_a_compiled_step_is_refused_with_a_pointer_to_sharded_arrays():
