@@ -10,10 +10,10 @@ demo: .venv/.installed
 	.venv/bin/python examples/digits_numpy.py
 
 test: .venv/.installed
-	.venv/bin/python -m pytest -q -n 2
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal
 
 test-all: install-all
-	.venv-all/bin/python -m pytest -q -n 2 --no-skips
+	.venv-all/bin/python -m pytest -q -n 2 --dist worksteal --no-skips
 
 lint: install-all
 	.venv-all/bin/ruff check .

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import logging
+import marshal
 import numbers
 import sys
 import threading
@@ -188,8 +189,10 @@ def digest_of_scalars(container: Any) -> int | None:
     """A hash of a container's numbers, if the search took it whole and did not list them."""
     if len(container) <= _LONG or not _holds_only_scalars(container):
         return None
+    keys = [*map(str, container)] if isinstance(container, dict) else []
     values = container.values() if isinstance(container, dict) else container
-    return hash(tuple(values))
+    # Python's own hash takes -1 for -2. Version 2 does not depend on reference counts.
+    return hash(marshal.dumps([keys, [*values]], 2))
 
 
 def slot_for(value: Any) -> Slot | None:

@@ -151,7 +151,7 @@ class Controller(_context.Opaque):
         output = {}  # Stays so if the time limit cuts the evaluation short.
         with self._call("evaluate()"):
             output = self._evaluate(steps)
-        if self._save_requested:
+        if any(self._run.processes.exchange("the end of evaluate()", self._save_requested)):
             self.save_checkpoint()
         elif output and self._run.trainer and self._store.writes and self._store.is_best:
             logger.warning(

@@ -203,7 +203,7 @@ class DatasetIterator:
             )
 
     def _next_batches(self, most: int) -> Any:
-        """The next whole batches, stacked, if they can be had in one gather. Otherwise None."""
+        """The next whole batches, stacked, or None. The pipeline must be one that `can_gather`."""
         stacked, count = gather_batches(
             self._stage, self._scope, self._offset + self._consumed, most
         )

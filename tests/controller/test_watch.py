@@ -37,6 +37,7 @@ def add(holder):
         (np.zeros(10**6), add_in_place, ""),
         ([0.0, 0.0], add_in_place, "/1"),
         ([0] * 1000, add_in_place, ""),
+        ([-2] * 1000, lambda holder: holder["x"].__setitem__(0, -1), ""),
     ],
 )
 def test_a_plain_value_that_training_changes_gets_one_warning(

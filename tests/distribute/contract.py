@@ -415,6 +415,15 @@ def one_action_stops_or_rolls_back_all(strategy, folder):
 
 
 @case
+def one_action_asks_all_for_a_save(strategy, folder):
+    reader = Reader(strategy, strategy.distribute_dataset(ol.Dataset.range(8).batch(8)))
+    actions = [lambda output: strategy.is_chief and controller.save_checkpoint()]
+    controller = controller_for(reader, folder, reader, eval_actions=actions)
+    controller.evaluate()
+    assert saved_steps(folder) == [0]
+
+
+@case
 def all_fall_back_from_a_damaged_checkpoint(strategy, folder):
     noisy_run(strategy, folder).train(10)
     expected = outcome(folder)
