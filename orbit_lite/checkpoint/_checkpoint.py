@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -90,6 +89,8 @@ def _back_up(backups: contextlib.ExitStack, slot: _state.Slot) -> _state.Undo:
     shapes = [getattr(leaf, "shape", ()) for _, leaf in _nest.leaves(slot.read())]
     if sum(map(math.prod, shapes)) <= _LARGEST_BACKUP_IN_MEMORY:
         return slot.hold()
+    import tempfile
+
     graph = _state.Group()
     graph.children["backup"] = slot
     with _files.explained(f"back up the present state in {tempfile.gettempdir()} (set TMPDIR)"):

@@ -6,7 +6,6 @@ import functools
 import json
 import math
 import os
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -53,6 +52,8 @@ def _not_there(path: Path) -> OrbitError:
 
 class Archive:
     def __init__(self, file: IO[bytes], origin: str) -> None:
+        import zipfile  # Slow to import, and a run may never need it.
+
         self.file = file
         self.origin = origin
         with self._reading():

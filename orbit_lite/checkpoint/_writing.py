@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import zipfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,6 +38,8 @@ class Contents:
             self._arrays[name] = _framework(array).to_bits(array).copy(order="K")
 
     def write_zip(self, file: IO[bytes]) -> None:
+        import zipfile  # Slow to import, and a run may never need it.
+
         manifest = json.dumps(
             {
                 "format": FORMAT,
@@ -57,7 +58,11 @@ class Contents:
             )
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in self._arrays.items():
-                _write_array(archive, name, _framework(array).to_bits(array))
+                info = zipfile.ZipInfo(f"{name}.npy")
+                bits = _framework(array).to_bits(array)
+                info.file_size = bits.nbytes  # Decides whether the member needs zip64.
+                with archive.open(info, "w") as member:
+                    _write_array(member, bits)
             archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
 
     def publish(self, folder: Path) -> None:
@@ -113,17 +118,14 @@ def _encode_graph(root: _state.Group, encoder: Encoder) -> list[Any]:
     return nodes
 
 
-def _write_array(archive: zipfile.ZipFile, name: str, array: _arrays.Array) -> None:
+def _write_array(member: IO[bytes], array: _arrays.Array) -> None:
     header = np.lib.format.header_data_from_array_1_0(array)
+    np.lib.format.write_array_header_1_0(member, header)
+    if not array.nbytes:
+        return
     in_order = array.T if header["fortran_order"] else array
-    info = zipfile.ZipInfo(f"{name}.npy")
-    info.file_size = array.nbytes  # Decides whether the member needs zip64.
-    with archive.open(info, "w") as member:
-        np.lib.format.write_array_header_1_0(member, header)
-        if not array.nbytes:
-            return
-        # Piece by piece, so that an array with gaps needs no whole copy.
-        flat = in_order.reshape(-1) if in_order.flags.c_contiguous else in_order.flat
-        step = max(1, CHUNK_BYTES // array.itemsize)
-        for start in range(0, array.size, step):
-            member.write(flat[start : start + step].view(np.uint8).data)
+    # Piece by piece, so that an array with gaps needs no whole copy.
+    flat = in_order.reshape(-1) if in_order.flags.c_contiguous else in_order.flat
+    step = max(1, CHUNK_BYTES // array.itemsize)
+    for start in range(0, array.size, step):
+        member.write(flat[start : start + step].view(np.uint8).data)

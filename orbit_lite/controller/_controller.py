@@ -12,7 +12,6 @@ from orbit_lite.actions._conditions import Action, as_actions
 from orbit_lite.actions._non_finite import RollbackRequest
 from orbit_lite.checkpoint import Checkpoint, CheckpointManager
 from orbit_lite.controller import _checks
-from orbit_lite.controller._follower import Follower
 from orbit_lite.controller._pause import SignalsAndClock
 from orbit_lite.controller._reporting import Reporter
 from orbit_lite.controller._rollback import roll_back
@@ -170,6 +169,8 @@ class Controller(_context.Opaque):
         After `timeout` seconds with no new one it returns the last output, unless `timeout_fn`
         is given and returns false.
         """
+        from orbit_lite.controller._follower import Follower
+
         steps = _arguments.evaluation_steps("steps", steps)
         timeout = _arguments.optional_seconds("timeout", timeout)
         run = self._run

@@ -148,14 +148,10 @@ def _like(op: str, total: Array, leaf: Any, count: int) -> Any:
         total = np.asarray(total / count) if is_exact else np.divide(total, count, out=total)
     if not is_exact or op in ("min", "max"):
         return framework.convert(total, leaf)
+    if isinstance(leaf, np.ndarray):
+        return total
     if framework is _arrays.NUMPY:
-        return (
-            total
-            if isinstance(leaf, np.ndarray)
-            else total[()]
-            if hasattr(leaf, "dtype")
-            else total.item()
-        )
+        return total[()] if isinstance(leaf, np.generic) else total.item()
     if framework.name == "jax":
         return framework.convert(total, leaf * (1.0 if op == "mean" else np.int32(1)))
     return framework.from_bits(total, total.dtype.name, leaf)

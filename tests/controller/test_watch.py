@@ -1,3 +1,4 @@
+import copy
 import types
 import warnings
 
@@ -43,7 +44,7 @@ def add(holder):
 def test_a_plain_value_that_training_changes_gets_one_warning(
     tmp_path, value, change, suffix, first_step
 ):
-    holder = {"x": value}
+    holder = {"x": copy.copy(value)}
     trainer = Counter(on_step=lambda step: step >= first_step and change(holder))
     trainer.deep = [types.SimpleNamespace(holder=holder)]
     (message,) = warnings_of(controller_for(trainer, tmp_path))

@@ -245,7 +245,7 @@ def filler_hides_no_real_batch_and_adds_nothing(strategy, folder):
 @case
 def a_sum_of_nothing_is_reduced_with_floats(strategy, folder):
     last = strategy.num_replicas - 1
-    parts = strategy.run(lambda: sum([np.float32(0.5)] * (replica_id() == last)))
+    parts = strategy.run(lambda: np.float32(0.5) if replica_id() == last else sum([]))
     for op in "sum", "max":
         total = strategy.reduce(op, parts)
         assert (total, total.dtype) == (0.5, np.float32)
