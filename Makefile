@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Extra arguments for pip when it fills the environment with every extra, such as a pinned torch.
 PIP_ARGS ?=
+PYTEST_ARGS ?= -q -n 2 --dist worksteal --timeout 300
 ALL_EXTRAS = jax,torch,mpi,export,examples,test,dev
 BENCHMARKS = loop compiled checkpoints pipeline replicas kills
 
@@ -10,10 +11,10 @@ demo: .venv/.installed
 	.venv/bin/python examples/digits_numpy.py
 
 test: .venv/.installed
-	.venv/bin/python -m pytest -q -n 2 --dist worksteal
+	.venv/bin/python -m pytest $(PYTEST_ARGS)
 
 test-all: install-all
-	.venv-all/bin/python -m pytest -q -n 2 --dist worksteal --no-skips
+	.venv-all/bin/python -m pytest $(PYTEST_ARGS) --no-skips
 
 lint: install-all
 	.venv-all/bin/ruff check .

@@ -38,6 +38,8 @@ def start(iterable: Any, pass_index: int, reader: object) -> Iterator[Any]:
     for sampler in {id(sampler): sampler for sampler in samplers}.values():
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(pass_index)
+    if iterable.num_workers:
+        _start_resource_tracker(iterable.multiprocessing_context)
     with _stop_signals_blocked():
         iterator: Iterator[Any] = iter(iterable)
     if iterable.num_workers and iterator not in _finalizers:
@@ -57,6 +59,14 @@ def _stop_workers(iterator: Any, process: int) -> None:
     del _finalizers[iterator]
     if os.getpid() == process:
         iterator._shutdown_workers()
+
+
+def _start_resource_tracker(context: Any) -> None:
+    """Spawning starts it otherwise, and that unblocks the stop signals before the workers start."""
+    import multiprocessing.resource_tracker
+
+    if (context or multiprocessing).get_start_method() != "fork":
+        multiprocessing.resource_tracker.ensure_running()
 
 
 @contextlib.contextmanager

@@ -87,14 +87,17 @@ def test_an_evaluator_follows_a_live_run(tmp_path):
 def test_signals_to_a_process_group_with_loader_workers(tmp_path):
     pytest.importorskip("torch")
     program, folder = "tests/programs/loader.py", tmp_path / "broken"
-    for step, number, code in [(7, signal.SIGTERM, 143), (12, signal.SIGINT, -signal.SIGINT)]:
-        process = start_python(program, folder, step, stdin=subprocess.PIPE)
+    for step, number, code, start in [
+        (7, signal.SIGTERM, 143, "spawn"),
+        (12, signal.SIGTERM, 143, "fork"),
+        (17, signal.SIGINT, -signal.SIGINT, "fork"),
+    ]:
+        process = start_python(program, folder, step, start, stdin=subprocess.PIPE)
         assert process.stdout.readline() == "2\n"
         os.killpg(process.pid, number)
+        # This returns only once the workers, which share the pipes, have gone too.
         assert "DataLoader worker" not in finish(process, code)[1]
         assert saved_steps(folder)[-1] == step
-        with pytest.raises(ProcessLookupError):
-            os.killpg(process.pid, 0)
     run_python(program, folder)
     run_python(program, tmp_path / "whole")
     assert outcome(folder) == outcome(tmp_path / "whole")

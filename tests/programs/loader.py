@@ -32,6 +32,12 @@ if __name__ == "__main__":
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(torch.randn(200, 3), 4, shuffle=True, num_workers=2)
+    loader = torch.utils.data.DataLoader(
+        torch.randn(200, 3),
+        4,
+        shuffle=True,
+        num_workers=2,
+        multiprocessing_context="spawn" if "spawn" in sys.argv else "fork",
+    )
     trainer = Trainer(loader)
     controller_for(trainer, sys.argv[1]).train(30)
