@@ -9,6 +9,7 @@ import numpy as np
 
 from orbit_lite import _arguments, _arrays, _nest
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, StateMismatchError
+from orbit_lite.variable import Variable
 
 
 def as_output(returned: Any, source: str) -> dict[str, Any]:
@@ -24,6 +25,8 @@ def as_output(returned: Any, source: str) -> dict[str, Any]:
 
 
 def _on_host(value: Any) -> Any:
+    if isinstance(value, Variable):
+        value = value.value
     if isinstance(value, Mapping):
         return {key: _on_host(child) for key, child in value.items()}
     if type(value) in (list, tuple):

@@ -29,7 +29,7 @@ def test_numbers_are_recorded_exactly_in_strict_json(tmp_path):
     output = {
         "nan": math.nan,
         "low": np.float32("-inf"),
-        "step": np.array(0.1),
+        "step": ol.Variable(np.array(0.1)),
         "big": 2**62 + 1,
         "flag": np.True_,
         "deep": {"few": np.array([1, math.inf]), "pair": (1, np.int8(2))},
