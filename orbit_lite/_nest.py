@@ -3,6 +3,7 @@
 import collections
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -137,6 +138,17 @@ def equal(first: Any, second: Any) -> bool:
     return ours.keys() == theirs.keys() and all(
         _comparable(leaf) == _comparable(theirs[path]) for path, leaf in ours.items()
     )
+
+
+def checksum(nest: Any) -> int:
+    """A CRC of the scalars and arrays that is the same in every process."""
+    crc = 0
+    for _, leaf in leaves(nest):
+        if type(leaf) in SCALAR_TYPES or isinstance(leaf, str | bytes):
+            crc = zlib.crc32(ascii(leaf).encode(), crc)
+        elif _arrays.of(leaf):
+            crc = _arrays.checksum(leaf, crc)
+    return crc
 
 
 def _comparable(leaf: Any) -> Any:

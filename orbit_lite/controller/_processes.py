@@ -1,11 +1,10 @@
 """What a run over several processes adds to its state: each one's own part, and their sameness."""
 
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from orbit_lite import _arrays, _nest, _state
+from orbit_lite import _nest, _state
 from orbit_lite._context import logger
 from orbit_lite._state._generators import GeneratorSlot
 from orbit_lite._state._slots import UnsaveableSlot, VariableSlot
@@ -142,19 +141,11 @@ def warn_of_drift(channel: Channel, graph: _state.Group) -> None:
 
 
 def _differing(channel: Channel, states: dict[str, Any]) -> list[str]:
-    digests = channel.exchange("a comparison of states", {k: _digest(v) for k, v in states.items()})
+    digests = channel.exchange(
+        "a comparison of states", {k: _nest.checksum(v) for k, v in states.items()}
+    )
     in_all = [path for path in digests[0] if all(path in each for each in digests)]
     return [path for path in in_all if len({each[path] for each in digests}) > 1]
-
-
-def _digest(state: Any) -> int:
-    digest = 0
-    for _, leaf in _nest.leaves(state):
-        if type(leaf) in _nest.SCALAR_TYPES:
-            digest = zlib.crc32(ascii(leaf).encode(), digest)
-        elif _arrays.of(leaf):
-            digest = _arrays.checksum(leaf, digest)
-    return digest
 
 
 def _listed(paths: list[str]) -> str:

@@ -10,13 +10,12 @@ import operator
 import sys
 import time
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from orbit_lite import _arguments, _arrays, _context, _nest, _state
+from orbit_lite import _arguments, _context, _nest, _state
 from orbit_lite._context import logger
 from orbit_lite._state._generators import shared_generators
 from orbit_lite.data import _draws, _torch_loader
@@ -218,7 +217,7 @@ class ForeignReader:
         self._generators = {**before, **_draws.read_all(own)}
         self._start(iterable, self._inner if self._resumed else None)
         first = list(itertools.islice(self.iterator, 1))
-        self._first = None if self._stateful else _checksum(first)
+        self._first = None if self._stateful else _nest.checksum(first)
         return itertools.chain(first, self.iterator) if first else iter(())
 
     def _start(self, iterable: Any, inner: Any = None) -> None:
@@ -281,7 +280,7 @@ class ForeignReader:
         )
         start = time.perf_counter()
         first = list(itertools.islice(self.iterator, 1))
-        is_same = self._first in (None, _checksum(first))
+        is_same = self._first in (None, _nest.checksum(first))
         after_first = _draws.read_all(shared)
         skipped = len(first) + sum(1 for _ in itertools.islice(self.iterator, self.taken - 1))
         if skipped < self.taken:
@@ -324,13 +323,3 @@ def _warn_inexact(reason: str) -> None:
 
 def _is_held(iterable: Any) -> bool:
     return any(slot.target is iterable for slot in _context.current().slots())
-
-
-def _checksum(element: Any) -> int:
-    checksum = 0
-    for _, leaf in _nest.leaves(element):
-        if isinstance(leaf, str | bytes | int):
-            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
-        elif _arrays.of(leaf):
-            checksum = _arrays.checksum(leaf, checksum)
-    return checksum

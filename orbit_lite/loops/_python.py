@@ -31,7 +31,7 @@ def run_steps(
         try:
             outputs = step(iterators)
         except (StopIteration, RuntimeError) as error:
-            if not _is_end_of(feed, error):
+            if not (is_stop(error) and _has_hit_end(feed)):
                 raise
             end_data(feed, _has_taken(feed))
             return
@@ -57,10 +57,10 @@ def _has_taken(feed: Feed) -> bool:
     return any(cursor.has_taken_in_this_step() for cursor in feed.cursors())
 
 
-def _is_end_of(feed: Feed, error: Exception) -> bool:
+def is_stop(error: Exception) -> bool:
     # A generator expression that calls `next` turns StopIteration into a RuntimeError.
     cause = error.__cause__ if type(error) is RuntimeError else error
-    return isinstance(cause, StopIteration) and _has_hit_end(feed)
+    return isinstance(cause, StopIteration)
 
 
 def end_data(feed: Feed, took_a_batch: bool) -> None:

@@ -15,7 +15,7 @@ from orbit_lite.loops._jax._flight import Flight, changed_between_steps, inputs_
 from orbit_lite.loops._jax._program import Program
 from orbit_lite.loops._jax._staging import NeedsBatch, Stager, Supply
 from orbit_lite.loops._jax._trace import NeedsVariable, Trace
-from orbit_lite.loops._python import end_data
+from orbit_lite.loops._python import end_data, is_stop
 from orbit_lite.loops._supervision import Pause, Supervision
 from orbit_lite.variable import Variable
 
@@ -225,8 +225,7 @@ class CompiledSteps:
                 step = getattr(self._runner, self._method)
                 trace.run(step, supply, variables, self._keeps_outputs)
         except (StopIteration, RuntimeError) as error:
-            cause = error.__cause__ if type(error) is RuntimeError else error
-            if not (trace.ran_out and isinstance(cause, StopIteration)):
+            if not (trace.ran_out and is_stop(error)):
                 self._forget()
                 raise
             return True
