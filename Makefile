@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Extra arguments for pip when it fills the environment with every extra, such as a pinned torch.
 PIP_ARGS ?=
 PYTEST_ARGS ?= -q -n 2 --dist worksteal --timeout 300
-ALL_EXTRAS = jax,torch,mpi,export,examples,test,dev
+ALL_EXTRAS = jax,torch,mpi,ray,workers,tensorboard,progress,plot,export,examples,test,dev
 BENCHMARKS = loop compiled checkpoints pipeline replicas kills
 
 .PHONY: demo test test-all lint bench install-all

@@ -10,10 +10,12 @@ if TYPE_CHECKING:
         data,
         distribute,
         errors,
+        es,
         metrics,
         summary,
         testing,
         utils,
+        workers,
     )
     from orbit_lite._context import current_step
     from orbit_lite.checkpoint import Checkpoint, CheckpointManager
@@ -49,11 +51,13 @@ __all__ = [
     "data",
     "distribute",
     "errors",
+    "es",
     "get_strategy",
     "metrics",
     "summary",
     "testing",
     "utils",
+    "workers",
 ]
 
 # Each part is imported on first use. A name that is not listed here is a submodule.

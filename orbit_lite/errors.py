@@ -7,6 +7,7 @@ __all__ = [
     "InvalidArgumentError",
     "InvalidTypeError",
     "MissingExtraError",
+    "NoResultsError",
     "NonFiniteError",
     "NotFoundError",
     "OrbitError",
@@ -16,8 +17,10 @@ __all__ = [
     "StateMismatchError",
     "StorageError",
     "StrayStopIterationError",
+    "TaskTimeoutError",
     "UnsupportedFileError",
     "UntrackedStateWarning",
+    "WorkerError",
 ]
 
 
@@ -51,6 +54,18 @@ class NonFiniteError(OrbitError, FloatingPointError):
 
 class ReplicaError(OrbitError, RuntimeError):
     """Another replica has failed, does not answer, or is calling something else."""
+
+
+class WorkerError(OrbitError, RuntimeError):
+    """A worker could not start, died, or could not send back what it made."""
+
+
+class TaskTimeoutError(WorkerError, TimeoutError):
+    """A task ran past its pool's `task_timeout`, and was killed."""
+
+
+class NoResultsError(OrbitError, RuntimeError):
+    """Too few jobs gave a result for a round of collection, or for training, to go on."""
 
 
 class StateMismatchError(OrbitError, ValueError):
