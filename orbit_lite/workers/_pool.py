@@ -1,0 +1,108 @@
+"""The interface of a worker pool."""
+
+import concurrent.futures
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from orbit_lite import _arguments, _context, _extras
+from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from orbit_lite.workers import _messages
+from orbit_lite.workers._scheduler import Link, Scheduler, Task
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+
+def thread_limits() -> dict[str, str]:
+    """The variables for a worker. They ignore the worker count, since threads change rounding."""
+    default = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or "1"
+    return {name: os.environ.get(name) or default for name in _THREAD_VARIABLES}
+
+
+class Pool(_context.Opaque):
+    """Workers that each keep one object, and a queue of calls to its methods."""
+
+    def __init__(
+        self,
+        connect: Callable[[], Link],
+        worker_class: Callable[..., Any],
+        count: int,
+        worker_args: Sequence[Any],
+        worker_kwargs: Mapping[str, Any] | None,
+        task_timeout: float | None,
+        max_retries: int,
+    ) -> None:
+        _arguments.function("worker_class", worker_class)
+        self._count = _arguments.integer("count", count, minimum=1)
+        if not isinstance(worker_args, tuple | list):
+            raise InvalidTypeError(
+                f"`worker_args` must be a tuple or list, but is of type "
+                f"{type(worker_args).__name__}. For one argument, write (argument,)."
+            )
+        worker_kwargs = {} if worker_kwargs is None else worker_kwargs
+        _arguments.instance("worker_kwargs", worker_kwargs, Mapping)
+        task_timeout = _arguments.optional_seconds("task_timeout", task_timeout)
+        if task_timeout == 0:
+            raise InvalidArgumentError(
+                "`task_timeout` must be more than 0, or None for no limit, but is 0."
+            )
+        max_retries = _arguments.integer("max_retries", max_retries, minimum=0)
+        _extras.require("cloudpickle", "workers", "A worker pool")
+        name = f"`{getattr(worker_class, '__name__', 'worker_class')}`"
+        call = _messages.pack_call(name, (worker_class, tuple(worker_args), dict(worker_kwargs)))
+        self._process = os.getpid()
+        self._scheduler = Scheduler(
+            connect, Task(name, call, None), self._count, task_timeout, max_retries
+        )
+        weakref.finalize(self, self._scheduler.retire)
+        try:
+            self._scheduler.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def count(self) -> int:
+        """The number of workers."""
+        return self._count
+
+    def submit(
+        self, method_name: str, /, *args: Any, **kwargs: Any
+    ) -> concurrent.futures.Future[Any]:
+        """Queues a call of a worker's method, for the next idle worker.
+
+        The arguments are copied before this returns. `cancel()` on the future takes back a task
+        that has not begun.
+        """
+        _arguments.instance("method_name", method_name, str)
+        name = f"`{method_name}`"
+        if os.getpid() != self._process:
+            raise FailedPreconditionError(
+                f"Cannot submit {name} from a fork of the process that made the pool. Make "
+                "another pool in this process."
+            )
+        task = Task(name, _messages.pack_call(name, (method_name, args, kwargs)), self)
+        self._scheduler.submit(task)
+        return task.future
+
+    def close(self) -> None:
+        """Ends the workers and their child processes, without waiting for tasks.
+
+        Queued tasks are cancelled, and running ones fail with `WorkerError`.
+        """
+        if os.getpid() == self._process:
+            self._scheduler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
