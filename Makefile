@@ -1,11 +1,11 @@
 PYTHON ?= python3
-# Extra arguments for pip when it fills the environment with every extra, such as a pinned torch.
+# Extra arguments for pip when it fills an environment, such as a pinned torch.
 PIP_ARGS ?=
 PYTEST_ARGS ?= -q -n 2 --dist worksteal --timeout 300
 ALL_EXTRAS = jax,torch,mpi,ray,workers,tensorboard,progress,plot,export,examples,test,dev
-BENCHMARKS = loop compiled checkpoints pipeline replicas kills
+BENCHMARKS = loop compiled checkpoints pipeline replicas pools collector reading kills
 
-.PHONY: demo test test-all lint bench install-all
+.PHONY: demo test test-all lint docs packages bench install-all
 
 demo: .venv/.installed
 	.venv/bin/python examples/digits_numpy.py
@@ -22,6 +22,12 @@ lint: install-all
 	.venv-all/bin/mypy
 	.venv-all/bin/lint-imports
 
+docs: install-all
+	.venv-all/bin/mkdocs build --strict
+
+packages: install-all
+	.ci/packages "$(CURDIR)/.venv-all/bin/python"
+
 bench: install-all
 	.venv-all/bin/python -m pip install -q $(PIP_ARGS) -e ".[bench]"
 	set -e; for name in $(BENCHMARKS); do .venv-all/bin/python -m benchmarks.$$name; done
@@ -30,7 +36,7 @@ install-all: .venv-all/.installed
 
 .venv/.installed: setup.cfg
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install -q -e ".[examples,test]"
+	.venv/bin/python -m pip install -q $(PIP_ARGS) -e ".[examples,test]"
 	touch $@
 
 .venv-all/.installed: setup.cfg

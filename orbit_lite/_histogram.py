@@ -20,7 +20,8 @@ _MIDDLE = _MAX_EXPONENT * _BUCKETS_PER_DOUBLING + 1
 class Histogram:
     """The distribution of some numbers. NaN and infinities are counted in `non_finite` alone.
 
-    `buckets` holds `(value, count)` in rising order: `count` numbers lie within 5% of `value`.
+    `num`, `sum`, `min`, `max` and `sum_squares` are exact. `buckets` holds `(value, count)` in
+    rising order: `count` numbers lie within 5% of `value`.
     """
 
     num: int = 0

@@ -76,6 +76,7 @@ class _Metric:
         return sum(totals), sum(weights)
 
     def reset(self) -> None:
+        """Forgets all updates."""
         if tracer := _context.current().tracer:
             tracer.reset_metric(self)
             return
@@ -140,6 +141,7 @@ class Mean(_Metric):
     """The weighted mean of all values since the last reset. With none, it is NaN."""
 
     def result(self) -> float:
+        """Returns the mean, over all the replicas if it was made in a strategy's scope."""
         total, weight = self._totals()
         return total / weight if weight else math.nan
 
@@ -148,6 +150,7 @@ class Sum(_Metric):
     """The weighted sum of all values since the last reset."""
 
     def result(self) -> float:
+        """Returns the sum, over all the replicas if it was made in a strategy's scope."""
         return self._totals()[0]
 
 

@@ -10,8 +10,8 @@ __all__ = ["AbstractEvaluator", "AbstractTrainer"]
 
 
 class _Runner(_state.Searchable, abc.ABC):
-    #: Attributes that are not state: the search does not enter them, and changes do not warn.
     scratch_attributes: tuple[str, ...] = ()
+    """Attributes that are not state: the search does not enter them, and changes do not warn."""
 
     def state_dict(self) -> dict[Any, Any]:
         """Returns the state that the attributes reach. An override adds to what is saved."""

@@ -33,6 +33,7 @@ class Variable:
 
     @property
     def value(self) -> Any:
+        """The present value. Do not change its arrays in place."""
         tracer = _context.current().tracer
         return self._value if tracer is None else tracer.read(self)
 
@@ -43,6 +44,7 @@ class Variable:
         )
 
     def assign(self, value: Any) -> None:
+        """Replaces the value with one of the same structure and shapes."""
         self._update(None, value)
 
     def assign_add(self, delta: Any) -> None:

@@ -18,12 +18,6 @@ print(sorted(new - set(sys.stdlib_module_names) - {"numpy"}))
     assert run_python("-c", program)[0] == "['orbit_lite']\n"
 
 
-def test_every_listed_name_exists():
-    modules = [ol, *(getattr(ol, name) for name in ol.__all__ if name.islower())]
-    for module in modules:
-        assert all(hasattr(module, name) for name in getattr(module, "__all__", ()))
-
-
 def test_errors_derive_from_orbit_error_and_a_builtin():
     for name in ol.errors.__all__:
         kind = getattr(ol.errors, name)

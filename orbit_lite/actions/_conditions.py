@@ -63,6 +63,7 @@ class NewBestMetric:
 
     @property
     def best_value(self) -> float | None:
+        """The best so far, or None before the first."""
         return self._best
 
     def __call__(self, output: Mapping[str, Any]) -> bool:

@@ -24,7 +24,14 @@ class StageProfile:
 
 @attrs.frozen(repr=False)
 class Profile:
-    """What `profile` found. It prints as a table, sources first."""
+    """What `profile` found. It prints as a table, sources first.
+
+    Attributes:
+        steps: The number of elements read.
+        seconds: The time on the clock, with the measuring.
+        stages: For each stage its `name`, own `seconds`, and the `elements` and `bytes` it put out.
+        slowest: The stage with the most time for each thread, and what to try.
+    """
 
     steps: int
     seconds: float

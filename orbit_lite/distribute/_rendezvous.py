@@ -64,6 +64,7 @@ class Rendezvous(_context.Opaque):
             return [key for key, side in self._waiting.items() if not side.future.cancelled()]
 
     def check_peer_health(self, peer: int) -> None:
+        """Always raises `FailedPreconditionError`, since the peers are threads of this process."""
         raise FailedPreconditionError(
             f"Peer {peer} is local to this process, and local peers have no health to check."
         )

@@ -21,10 +21,12 @@ class ReplicaContext(_context.Opaque):
 
     @property
     def replica_id(self) -> int:
+        """From 0 to `num_replicas - 1`."""
         return self._channel.rank
 
     @property
     def num_replicas(self) -> int:
+        """The number of replicas in all processes together."""
         return self._channel.size
 
     def all_reduce(self, op: str, value: Any) -> Any:
@@ -40,6 +42,7 @@ class Strategy(_context.Opaque):
 
     @property
     def num_replicas(self) -> int:
+        """The number of replicas in all processes together."""
         return self._processes.size
 
     @property
