@@ -51,7 +51,7 @@ class _Metric:
         if tracer is not None:
             tracer.update_metric(self, arrays[0], None if weights is None else arrays[1])
             return
-        fetches = [(_arrays.of(array) or _arrays.NUMPY).fetch(array) for array in arrays]
+        fetches = [_arrays.owner(array).fetch(array) for array in arrays]
         if deferred is None:
             self._queue(fetches)
         else:
@@ -132,9 +132,8 @@ def _sums_by_step(values: Any, weights: Any) -> tuple[list[float], list[float]]:
     weights = (
         np.broadcast_to(leading, values.shape).astype(np.float64, order="C").reshape(rows.shape)
     )
-    return (np.where(weights != 0, rows, 0) * weights).sum(axis=1).tolist(), weights.sum(
-        axis=1
-    ).tolist()
+    weighted = np.where(weights != 0, rows, 0) * weights
+    return weighted.sum(axis=1).tolist(), weights.sum(axis=1).tolist()
 
 
 class Mean(_Metric):
@@ -156,8 +155,7 @@ class Sum(_Metric):
 
 def _real_array(name: str, given: Any) -> Any:
     array = given if _arrays.of(given) else np.asarray(given)
-    framework = _arrays.of(array) or _arrays.NUMPY
-    if _arrays.category(framework.dtype_name(array)) not in (0, 1, 2):
+    if not _arrays.is_real(array):
         raise InvalidTypeError(
             f"A metric's `{name}` must be real numbers, but are {_nest.describe(given)}."
         )

@@ -13,7 +13,6 @@ from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError, Inv
 __all__ = ["Variable"]
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
-_CATEGORY_NAMES = ("boolean", "integer", "float", "complex")
 _EXAMPLES = ("True", "1", "1.0", "1j")
 
 
@@ -153,13 +152,18 @@ def _check_cast(path: _nest.Path, dtype: str, given_dtype: str, given: Any) -> N
             f"Cannot assign a value of dtype {given_dtype} to {_name(path)}, which has {dtype}."
         )
     if given_rank > rank:
+        kind, given_kind = rank.name.lower(), given_rank.name.lower()
         raise InvalidTypeError(
-            f"Cannot assign a {_CATEGORY_NAMES[given_rank]} ({given_dtype}) to {_name(path)}, "
-            f"which is {_CATEGORY_NAMES[rank]} ({dtype}) and keeps its dtype. Create it with a "
-            f"{_CATEGORY_NAMES[given_rank]}, as in Variable({_EXAMPLES[given_rank]})."
+            f"Cannot assign a {given_kind} ({given_dtype}) to {_name(path)}, "
+            f"which is {kind} ({dtype}) and keeps its dtype. Create it with a "
+            f"{given_kind}, as in Variable({_EXAMPLES[given_rank]})."
         )
-    is_known = (_arrays.of(given) or _arrays.NUMPY).is_concrete(given)
-    if is_known and rank == given_rank == 1 and not np.can_cast(given_dtype, dtype):
+    are_integers = rank is given_rank is _arrays.Category.INTEGER
+    if (
+        are_integers
+        and _arrays.owner(given).is_concrete(given)
+        and not np.can_cast(given_dtype, dtype)
+    ):
         values, limits = _arrays.to_numpy(given), np.iinfo(dtype)
         if values.size and not limits.min <= int(values.min()) <= int(values.max()) <= limits.max:
             raise InvalidArgumentError(

@@ -7,7 +7,6 @@ import inspect
 import re
 from pathlib import Path
 
-
 import orbit_lite as ol
 from tests.helpers import ROOT
 
@@ -48,7 +47,11 @@ def public_things():
 def parameters(thing):
     """The signature without annotations, whose text differs between versions of Python."""
     function = thing.__init__ if inspect.isclass(thing) else thing
-    if not inspect.isfunction(function) or not is_ours(function) or thing.__name__ in NOT_CONSTRUCTED:
+    if (
+        not inspect.isfunction(function)
+        or not is_ours(function)
+        or thing.__name__ in NOT_CONSTRUCTED
+    ):
         return ""
     plain = [
         each.replace(annotation=each.empty)

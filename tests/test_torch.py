@@ -6,7 +6,7 @@ import pytest
 
 import orbit_lite as ol
 from orbit_lite.errors import StateMismatchError
-from tests.helpers import Counter, controller_for, outcome, run_python
+from tests.helpers import Counter, Scripted, controller_for, outcome, run_python
 
 torch = pytest.importorskip("torch")
 nn, schedulers = torch.nn, torch.optim.lr_scheduler
@@ -263,3 +263,32 @@ def test_a_torch_dataset_with_a_state_of_its_own_is_saved(tmp_path):
     trainer.replay = Replay()
     controller_for(trainer, tmp_path).train(1)
     assert ol.checkpoint.load(tmp_path / "ckpt-1")["trainer/replay/size"] == 3
+
+
+def test_the_recipes_for_an_average_and_a_plateau_resume_exactly():
+    class Trainer(ol.StandardTrainer):
+        def __init__(self):
+            super().__init__(ol.Dataset.from_arrays(torch.randn(8, 3)).batch(4).repeat())
+            self.model = torch.nn.Linear(3, 1)
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+            self.average = torch.optim.swa_utils.AveragedModel(self.model)
+            self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(self.optimizer, patience=1)
+
+        def train_step(self, iterator):
+            self.optimizer.zero_grad()
+            for _ in range(2):
+                (self.model(next(iterator)).square().mean() / 2).backward()
+            self.optimizer.step()
+            self.average.update_parameters(self.model)
+
+    trainers = []
+
+    def make_controller(folder):
+        torch.manual_seed(0)
+        trainers.append(trainer := Trainer())
+        step_scheduler = [lambda output: trainer.scheduler.step(output["loss"])]
+        return controller_for(trainer, folder, Scripted(), eval_actions=step_scheduler)
+
+    ol.testing.assert_resumes_exactly(make_controller, steps=10, eval_interval=2)
+    assert trainers[-1].optimizer.param_groups[0]["lr"] == pytest.approx(0.001)
+    assert trainers[-1].average.n_averaged == 10

@@ -11,18 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from orbit_lite._arrays._base import Array, Fetch, Framework, category
+from orbit_lite import _extras
+from orbit_lite._arrays._base import Array, Category, Fetch, Framework, category
 from orbit_lite._arrays._numpy import NUMPY
 
 __all__ = [
     "NUMPY",
     "Array",
+    "Category",
     "Fetch",
     "Framework",
     "category",
+    "category_of",
     "checksum",
+    "is_real",
     "named",
     "of",
+    "owner",
     "to_numpy",
 ]
 
@@ -48,15 +53,30 @@ def of(value: Any) -> Framework | None:
         return NUMPY
     if type(value) not in _NEVER_ARRAYS:
         for name, class_name in _ARRAY_CLASSES.items():
-            if isinstance(value, getattr(sys.modules.get(name), class_name, ())):
+            if isinstance(value, _extras.loaded_class(name, class_name)):
                 return _load(name)
     return None
+
+
+def owner(value: Any) -> Framework:
+    """As `of`, but NumPy takes what is no array."""
+    return of(value) or NUMPY
+
+
+def category_of(value: Any) -> Category | None:
+    """None for what is neither a number nor an array of them."""
+    framework = of(value)
+    return None if framework is None else category(framework.dtype_name(value))
+
+
+def is_real(value: Any) -> bool:
+    return category_of(value) not in (None, Category.COMPLEX)
 
 
 def checksum(array: Any, start: int = 0) -> int:
     """Returns a CRC of the bits, or `start` for an array that has none in plain memory."""
     try:
-        bits = (of(array) or NUMPY).to_bits(array)
+        bits = owner(array).to_bits(array)
     except (TypeError, RuntimeError):  # Sparse, meta, or deleted by donation.
         return start
     if bits.dtype.hasobject or not bits.nbytes:
@@ -66,4 +86,4 @@ def checksum(array: Any, start: int = 0) -> int:
 
 def to_numpy(value: Any) -> Array:
     """Returns the values on the host. The result may share memory with `value`."""
-    return (of(value) or NUMPY).to_numpy(value)
+    return owner(value).to_numpy(value)

@@ -1,6 +1,7 @@
 """What each framework provides."""
 
 import abc
+import enum
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
@@ -21,11 +22,27 @@ class Fetch(NamedTuple):
         return cls(lambda: True, lambda: values)
 
 
+class Category(enum.IntEnum):
+    """The kinds of number. Each can hold those before it."""
+
+    BOOLEAN = 0
+    INTEGER = 1
+    FLOAT = 2
+    COMPLEX = 3
+
+
+_PREFIXES = {
+    Category.BOOLEAN: ("bool",),
+    Category.INTEGER: ("int", "uint"),
+    Category.FLOAT: ("float", "bfloat"),
+    Category.COMPLEX: ("complex",),
+}
+
+
 @functools.cache
-def category(dtype_name: str) -> int | None:
-    """Ranks bool, integer, float and complex dtypes from 0 to 3. Others have no rank."""
-    prefixes = [("bool",), ("int", "uint"), ("float", "bfloat"), ("complex",)]
-    return next((rank for rank, names in enumerate(prefixes) if dtype_name.startswith(names)), None)
+def category(dtype_name: str) -> Category | None:
+    """None for a dtype that is not of numbers."""
+    return next((kind for kind, names in _PREFIXES.items() if dtype_name.startswith(names)), None)
 
 
 class Framework(abc.ABC):

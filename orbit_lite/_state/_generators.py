@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from orbit_lite import _context, _nest
+from orbit_lite import _context, _extras, _nest
 from orbit_lite._state._slots import Slot, Undo
 
 
@@ -58,7 +58,7 @@ def generator_slot(value: Any) -> GeneratorSlot | None:
         return _BitGeneratorSlot(value)
     if isinstance(value, np.random.RandomState):
         return _RandomStateSlot(value)
-    if isinstance(value, getattr(sys.modules.get("torch"), "Generator", ())):
+    if isinstance(value, _extras.loaded_class("torch", "Generator")):
         return _TorchSlot(value)
     return None
 

@@ -13,7 +13,7 @@ import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from orbit_lite import _arrays, _nest
+from orbit_lite import _arrays, _extras, _nest
 from orbit_lite._context import Opaque
 from orbit_lite._state._generators import generator_slot
 from orbit_lite._state._graph import Group, Node
@@ -223,7 +223,7 @@ def is_enterable(value: Any) -> bool:
 
 
 def _is_torch(value: Any, class_name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), class_name, ()))
+    return isinstance(value, _extras.loaded_class("torch.utils.data", class_name))
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:

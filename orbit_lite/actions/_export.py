@@ -107,7 +107,7 @@ def _save(arrays: dict[str, Any], path: Path, metadata: dict[str, str]) -> None:
 
 def _as_own_tensor(array: Any, torch: _arrays.Framework) -> Any:
     """safetensors takes only contiguous tensors that share no storage."""
-    framework = _arrays.of(array) or _arrays.NUMPY
+    framework = _arrays.owner(array)
     if framework is not torch:
         bits = np.array(framework.to_bits(array), order="C")
         return torch.from_bits(bits, framework.dtype_name(array), None)

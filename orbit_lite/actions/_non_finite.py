@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from orbit_lite import _arguments, _arrays, _context, _nest, _outputs
+from orbit_lite._arrays import Category
 from orbit_lite.errors import InvalidTypeError, NonFiniteError
 
 
@@ -27,7 +28,7 @@ def _find_non_finite(output: Mapping[str, Any], metric: str | None) -> str | Non
         if metric is not None and not arrays:
             raise InvalidTypeError(f"'{metric}' must be numbers, but is {_nest.describe(value)}.")
         for array in arrays:
-            is_inexact = _arrays.category(array.dtype.name) in (2, 3)
+            is_inexact = _arrays.category_of(array) in (Category.FLOAT, Category.COMPLEX)
             if is_inexact and not np.isfinite(array).all():
                 clock = _context.current().clock
                 when = "" if clock is None else f" at step {clock.read()}"

@@ -30,12 +30,12 @@ class Contents:
         self._nodes = _encode_graph(graph, encoder)
         self._result = encoder.encode(result, (RESERVED, "result"))
         self._arrays = encoder.arrays
-        self._dtypes = {name: _framework(a).dtype_name(a) for name, a in self._arrays.items()}
+        self._dtypes = {name: _arrays.owner(a).dtype_name(a) for name, a in self._arrays.items()}
 
     def detach(self) -> None:
         """Copies the arrays to the host, so that training may go on while they are written."""
         for name, array in self._arrays.items():
-            self._arrays[name] = _framework(array).to_bits(array).copy(order="K")
+            self._arrays[name] = _arrays.owner(array).to_bits(array).copy(order="K")
 
     def write_zip(self, file: IO[bytes]) -> None:
         import zipfile  # Slow to import, and a run may never need it.
@@ -59,7 +59,7 @@ class Contents:
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in self._arrays.items():
                 info = zipfile.ZipInfo(f"{name}.npy")
-                bits = _framework(array).to_bits(array)
+                bits = _arrays.owner(array).to_bits(array)
                 info.file_size = bits.nbytes  # Decides whether the member needs zip64.
                 with archive.open(info, "w") as member:
                     _write_array(member, bits)
@@ -89,10 +89,6 @@ class Contents:
                 temporary.rmdir()
             raise
         _files.sync(folder.parent)
-
-
-def _framework(array: Any) -> _arrays.Framework:
-    return _arrays.of(array) or _arrays.NUMPY
 
 
 def _encode_graph(root: _state.Group, encoder: Encoder) -> list[Any]:

@@ -192,8 +192,7 @@ def _storable(value: Any) -> Any:
 def _checked_step(global_step: Variable | None) -> Variable | None:
     if global_step is not None:
         _arguments.instance("global_step", global_step, Variable)
-        framework = _arrays.of(global_step.value)
-        if framework is None or _arrays.category(framework.dtype_name(global_step.value)) != 1:
+        if _arrays.category_of(global_step.value) is not _arrays.Category.INTEGER:
             raise InvalidArgumentError(
                 f"`global_step` must hold an integer, but holds {_nest.describe(global_step.value)}"
                 ". Use ol.utils.create_global_step()."

@@ -92,7 +92,7 @@ class Arrays(Stage):
     def settings(self) -> dict[str, Any]:
         rows = []
         for path, leaf in _nest.leaves(self.nest):
-            framework = _arrays.of(leaf) or _arrays.NUMPY
+            framework = _arrays.owner(leaf)
             row = f"{framework.dtype_name(leaf)}{list(framework.shape(leaf)[1:])}"
             rows.append(f"{_nest.format_path(path)}: {row}" if path else row)
         return {"length": self.length, "rows": f"<{', '.join(sorted(rows))}>"}

@@ -5,12 +5,11 @@ import contextlib
 import functools
 import os
 import signal
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orbit_lite import _context
+from orbit_lite import _context, _extras
 
 # Workers that block SIGTERM end only when asked through their queues. Held here, an iterator is
 # never collected as part of a cycle, which would close those queues first.
@@ -18,7 +17,7 @@ _finalizers: dict[Any, Callable[[], Any]] = {}
 
 
 def _torch_class(name: str) -> Any:
-    return getattr(sys.modules.get("torch.utils.data"), name, ())
+    return _extras.loaded_class("torch.utils.data", name)
 
 
 def is_loader(value: Any) -> bool:

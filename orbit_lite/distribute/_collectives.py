@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from orbit_lite import _arguments, _arrays, _nest
-from orbit_lite._arrays import Array
+from orbit_lite._arrays import Array, Category
 from orbit_lite.distribute import _rows
 from orbit_lite.distribute._channel import Channel
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
@@ -91,7 +91,7 @@ def concatenate(values: Sequence[Any]) -> Any:
         _require_alike("gather", path, [array.shape[1:] for array in arrays])
         joined = np.concatenate([array for array in arrays if len(array)] or arrays)
         like = _widest([x for x, a in zip(leaves, arrays, strict=True) if len(a)] or leaves)
-        framework = _arrays.of(like) or _arrays.NUMPY
+        framework = _arrays.owner(like)
         return joined if framework is _arrays.NUMPY else framework.convert(joined, like)
 
     return _nest.map_with_path(join, *map(_with_columns_as_leaves, values))
@@ -113,9 +113,7 @@ def _widest(leaves: Sequence[Any]) -> Any:
     """The leaf whose kind the result takes: a float before an int, an array before a number."""
 
     def width(leaf: Any) -> tuple[int, bool]:
-        framework = _arrays.of(leaf)
-        rank = framework and _arrays.category(framework.dtype_name(leaf))
-        return rank or 0, hasattr(leaf, "dtype")
+        return _arrays.category_of(leaf) or 0, hasattr(leaf, "dtype")
 
     return max(leaves, key=width)
 
@@ -130,19 +128,18 @@ def _require_alike(verb: str, path: _nest.Path, shapes: list[tuple[int, ...]]) -
 
 
 def _widened(op: str, leaf: Any) -> Array:
-    framework = _arrays.of(leaf)
-    rank = None if framework is None else _arrays.category(framework.dtype_name(leaf))
-    if framework is None or rank is None or (rank == 3 and op in ("min", "max")):
+    kind = _arrays.category_of(leaf)
+    if kind is None or (kind is Category.COMPLEX and op in ("min", "max")):
         raise InvalidTypeError(f"Cannot take the {op} of {_nest.describe(leaf)} over replicas.")
-    array = framework.to_numpy(leaf)
-    if array.dtype in _NATIVE or rank == 3:
+    array = _arrays.to_numpy(leaf)
+    if array.dtype in _NATIVE or kind is Category.COMPLEX:
         return array
-    return array.astype(np.float32 if rank == 2 else np.int64)
+    return array.astype(np.float32 if kind is Category.FLOAT else np.int64)
 
 
 def _like(op: str, total: Array, leaf: Any, count: int) -> Any:
     """Gives a result the kind of `leaf`, and its dtype where that can hold it."""
-    framework = _arrays.of(leaf) or _arrays.NUMPY
+    framework = _arrays.owner(leaf)
     is_exact = total.dtype.kind == "i"
     if op == "mean":
         total = np.asarray(total / count) if is_exact else np.divide(total, count, out=total)

@@ -1,10 +1,8 @@
 """Replicas as threads of one process."""
 
 import concurrent.futures
-import contextlib
 import contextvars
 import functools
-import sys
 import threading
 import time
 import warnings
@@ -21,6 +19,7 @@ from orbit_lite.distribute import _collectives, _per_replica, _splitting
 from orbit_lite.distribute._channel import Channel, Pending, Transport, note_replica
 from orbit_lite.distribute._rendezvous import Rendezvous
 from orbit_lite.distribute._strategy import ReplicaContext, Strategy, require_outside_run
+from orbit_lite.distribute._torch import in_torch_modes
 from orbit_lite.errors import OrbitWarning, ReplicaError
 
 # How long the other replicas get to notice a failure. One that is busy for longer is left behind.
@@ -56,27 +55,6 @@ class _Threads(Transport):
         rows = self.start_gather(array)(threading.TIMEOUT_MAX)
         assert rows is not None
         return functools.reduce(_collectives.UFUNCS[op], rows)  # type: ignore[no-any-return]
-
-
-def _in_torch_modes(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Carries `no_grad`, `inference_mode` and `autocast` to a thread, which would lose them."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return fn
-    modes = [
-        functools.partial(torch.inference_mode, torch.is_inference_mode_enabled()),
-        functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()),
-    ]
-    for device in filter(torch.is_autocast_enabled, ["cpu", "cuda"]):
-        modes.append(functools.partial(torch.autocast, device, torch.get_autocast_dtype(device)))
-
-    def call(*args: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for mode in modes:
-                stack.enter_context(mode())
-            return fn(*args)
-
-    return call
 
 
 class LocalStrategy(Strategy):
@@ -127,7 +105,7 @@ class LocalStrategy(Strategy):
         )
         rendezvous = Rendezvous(self._count)
         replicas = self._replicas(rendezvous)
-        results = self._on_threads(_in_torch_modes(fn), args, replicas, rendezvous)
+        results = self._on_threads(in_torch_modes(fn), args, replicas, rendezvous)
         for replica in replicas:
             if not _per_replica.is_filler(args, replica.replica_id):
                 for action in replica._deferred or ():

@@ -1,8 +1,12 @@
-"""Replicas as torch.distributed processes."""
+"""PyTorch's part: replicas as torch.distributed processes, and its modes on threads."""
 
 import atexit
+import contextlib
 import datetime
+import functools
 import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -65,6 +69,27 @@ class TorchStrategy(Strategy):
             torch.distributed.init_process_group()
             atexit.register(_leave_group, torch.distributed)
         self._processes = Channel(_Gloo(torch, seconds), seconds)
+
+
+def in_torch_modes(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Carries `no_grad`, `inference_mode` and `autocast` to a thread, which would lose them."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return fn
+    modes = [
+        functools.partial(torch.inference_mode, torch.is_inference_mode_enabled()),
+        functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()),
+    ]
+    for device in filter(torch.is_autocast_enabled, ["cpu", "cuda"]):
+        modes.append(functools.partial(torch.autocast, device, torch.get_autocast_dtype(device)))
+
+    def call(*args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode())
+            return fn(*args)
+
+    return call
 
 
 def _leave_group(distributed: Any) -> None:

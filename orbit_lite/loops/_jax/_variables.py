@@ -1,13 +1,12 @@
 """A Variable's value as the flat arrays of a program, and back."""
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from orbit_lite import _arrays, _nest
+from orbit_lite import _arrays, _extras, _nest
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
 
 PYTHON_NUMBERS = (bool, int, float, complex)
@@ -32,7 +31,7 @@ def _settings_in(pytree: Any) -> tuple[type, ...]:
 
     An int is a size in Equinox, but elsewhere it may count, as the step of Flax's TrainState does.
     """
-    is_equinox = isinstance(pytree, getattr(sys.modules.get("equinox"), "Module", ()))
+    is_equinox = isinstance(pytree, _extras.loaded_class("equinox", "Module"))
     return (bool, float, int) if is_equinox else (bool, float)
 
 
@@ -55,7 +54,7 @@ def with_results(value: Any, results: Iterator[Any]) -> Any:
         new = next(results)
         if isinstance(old, jax.Array):
             return new
-        return (_arrays.of(old) or _arrays.NUMPY).convert(np.array(new), old)
+        return _arrays.owner(old).convert(np.array(new), old)
 
     return _map(convert, [], value, ())
 
