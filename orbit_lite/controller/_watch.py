@@ -72,6 +72,8 @@ class Watch:
         return self._credit >= self._cost
 
     def _look(self, report: bool, large: bool) -> None:
+        if not self._is_on:
+            return
         found = self._find()
         self._cost = found.cost
         self._credit = min(self._credit - found.cost, 0) if found.cost > self._allowance else 0

@@ -14,7 +14,8 @@ class Paused(BaseException):
 class Pause:
     """Never due. The loop tests `armed` after each step, and only then calls `is_due`."""
 
-    armed = False
+    def __init__(self) -> None:
+        self.armed = False  # Not on the class, where reading it would slow each step.
 
     def is_due(self) -> bool:
         return False
