@@ -112,6 +112,10 @@ def members_of(encoded: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     return None
 
 
+def is_set(encoded: Any) -> bool:
+    return isinstance(encoded, dict) and encoded.get("type") in ("set", "frozenset")
+
+
 def check_depth(encoded: Any, origin: str) -> None:
     level = [encoded]
     for _ in range(MAX_DEPTH + 1):

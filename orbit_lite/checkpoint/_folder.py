@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from orbit_lite import _files
+from orbit_lite._outputs import Objective
 from orbit_lite.checkpoint._reading import open_checkpoint
 from orbit_lite.checkpoint._writing import STATE_FILE
 from orbit_lite.errors import DamagedFileError, NotFoundError
@@ -14,6 +16,23 @@ _NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)")
 
 # Differs after each save of a step.
 Signature: TypeAlias = tuple[int, ...]
+
+
+def step_of(name: str) -> int | None:
+    """The step in a checkpoint folder's name, or None for another name."""
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def best_of(objective: Objective, scores: Mapping[int, Any]) -> tuple[int, float] | None:
+    """The step and value of the best of the `score` notes. The earlier step wins a tie."""
+    best = None
+    for step, score in sorted(scores.items()):
+        if score and score["metric"] == objective.metric:
+            value = float(score["value"])
+            if objective.improves(value, None if best is None else best[1]):
+                best = step, value
+    return best
 
 
 class Folder:
@@ -31,7 +50,7 @@ class Folder:
                     names = [entry.name for entry in entries if entry.is_dir()]
             except FileNotFoundError:
                 return []
-        return sorted(int(match[1]) for match in map(_NAME.fullmatch, names) if match)
+        return sorted(step for step in map(step_of, names) if step is not None)
 
     def signature(self, step: int) -> Signature:
         try:

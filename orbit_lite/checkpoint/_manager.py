@@ -10,7 +10,7 @@ from typing import Any
 from orbit_lite import _arguments, _files, _outputs
 from orbit_lite._context import Opaque, logger
 from orbit_lite.checkpoint._checkpoint import Checkpoint, restore_graph
-from orbit_lite.checkpoint._folder import Folder, Signature
+from orbit_lite.checkpoint._folder import Folder, Signature, best_of
 from orbit_lite.checkpoint._reading import Archive, open_checkpoint
 from orbit_lite.checkpoint._writing import Contents
 from orbit_lite.distribute import get_strategy
@@ -252,15 +252,8 @@ class CheckpointManager(Opaque):
         notes = {step: self._folder.notes(step) for step in self._folder.steps()}
         if in_flight is not None:
             notes[in_flight.notes["step"]] = in_flight.notes
-        best = None
-        for step, score in ((step, notes[step].get("score")) for step in sorted(notes)):
-            if up_to is not None and step > up_to:
-                break
-            if score and score["metric"] == self._objective.metric:
-                value = float(score["value"])
-                if self._objective.improves(value, None if best is None else best[1]):
-                    best = step, value
-        return best
+        steps = [step for step in notes if up_to is None or step <= up_to]
+        return best_of(self._objective, {step: notes[step].get("score") for step in steps})
 
     def _is_new_best(self, metrics: Mapping[str, Any]) -> bool:
         if self._objective is None:

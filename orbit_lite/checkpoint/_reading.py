@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -50,24 +50,37 @@ def _not_there(path: Path) -> OrbitError:
     )
 
 
+class Header(NamedTuple):
+    """What a member says of itself, before its values."""
+
+    shape: tuple[int, ...]
+    is_fortran: bool
+    stored_dtype: np.dtype[Any]
+    dtype_name: str
+    size: int
+
+
 class Archive:
     def __init__(self, file: IO[bytes], origin: str) -> None:
         import zipfile  # Slow to import, and a run may never need it.
 
         self.file = file
         self.origin = origin
-        with self._reading():
+        with self.reading():
             self._zip = zipfile.ZipFile(file)
-            self._check_sizes(file.seek(0, os.SEEK_END))
+            self.size = file.seek(0, os.SEEK_END)
+            self._check_sizes()
             manifest = self._read_manifest()
             self.notes: dict[str, Any] = dict(manifest["notes"])
             self._dtypes: dict[str, str] = manifest["dtypes"]
             self._unverified = {self._zip.getinfo(f"{name}.npy") for name in self._dtypes}
+            self._unverified.update(m for m in self._zip.infolist() if m.filename != MANIFEST)
             self.result = SavedValue(self, manifest["result"])
             self.root = self._link(manifest["nodes"])
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
+        """Turns what wrong contents raise into `DamagedFileError`."""
         with _files.explained(f"read the checkpoint {self.origin}"):
             try:
                 yield
@@ -82,12 +95,12 @@ class Archive:
                     "Use an earlier one."
                 ) from error
 
-    def _check_sizes(self, file_size: int) -> None:
+    def _check_sizes(self) -> None:
         """After this, reading every member takes no more memory than the file's size."""
         members = self._zip.infolist()
         if any(m.compress_type or m.compress_size != m.file_size for m in members):
             raise ValueError("a member is compressed, or has two sizes")
-        if sum(member.file_size for member in members) > file_size:
+        if sum(member.file_size for member in members) > self.size:
             raise ValueError("its members are larger than the file")
 
     def _read_manifest(self) -> Any:
@@ -121,31 +134,42 @@ class Archive:
 
     def verify(self) -> None:
         """Checks the checksums of the members that have not been read."""
-        with self._reading():
+        with self.reading():
             while self._unverified:
                 with self._zip.open(self._unverified.pop()) as member:
                     while member.read(CHUNK_BYTES):
                         pass
 
+    def has_member(self, name: str) -> bool:
+        return name in self._zip.namelist()
+
     def read_member(self, name: str) -> bytes:
-        with self._reading():
+        with self.reading():
             return self._zip.read(name)
 
-    def read_bits(self, name: str) -> tuple[_arrays.Array, str]:
-        """Returns a member as it is stored, and its true dtype."""
-        info = self._zip.getinfo(f"{name}.npy")
-        with self._zip.open(info) as member:
+    @contextlib.contextmanager
+    def _open_array(self, name: str) -> Iterator[tuple[Header, IO[bytes]]]:
+        with self.reading(), self._zip.open(f"{name}.npy") as member:
             np.lib.format.read_magic(member)
             shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
             size = math.prod(shape) * dtype.itemsize
-            if dtype.hasobject or size != info.file_size - member.tell():
+            if dtype.hasobject or size != self._zip.getinfo(member.name).file_size - member.tell():
                 raise ValueError(f"the header of '{name}' does not describe its bytes")
+            yield Header(shape, is_fortran, dtype, str(self._dtypes[name]), size), member
+
+    def read_header(self, name: str) -> Header:
+        with self._open_array(name) as (header, _):
+            return header
+
+    def read_bits(self, name: str) -> tuple[_arrays.Array, str]:
+        """Returns a member as it is stored, and its true dtype."""
+        with self._open_array(name) as ((shape, is_fortran, dtype, dtype_name, size), member):
             array = np.empty(shape[::-1] if is_fortran else shape, dtype)
             buffer = array.reshape(-1).view(np.uint8).data if size else memoryview(bytearray())
             for start in range(0, size, CHUNK_BYTES):
                 buffer[start : start + CHUNK_BYTES] = member.read(CHUNK_BYTES)
-        self._unverified.discard(info)
-        return array.T if is_fortran else array, self._dtypes[name]
+        self._unverified.discard(self._zip.getinfo(member.name))
+        return array.T if is_fortran else array, dtype_name
 
     def decode(self, encoded: Any, like: Any, convert: "Converter", cache: dict[Any, Any]) -> Any:
         def read_array(name: str, form: str, like: Any) -> Any:
@@ -157,7 +181,7 @@ class Archive:
                 cache[name, form] = value[()] if form == "scalar" else value
             return cache[name, form]
 
-        with self._reading():
+        with self.reading():
             return _encoding.decode(encoded, like, read_array)
 
 
@@ -181,7 +205,10 @@ class SavedValue:
         members = _encoding.members_of(self.encoded)
         if members is None:
             return None
-        return {key: SavedValue(self._archive, child) for key, child in zip(*members, strict=True)}
+        keys, items = members
+        if _encoding.is_set(self.encoded):  # Its order differs from one process to the next.
+            items = sorted(items, key=json.dumps)
+        return {key: SavedValue(self._archive, item) for key, item in zip(keys, items, strict=True)}
 
     def read(self, like: Any) -> Any:
         return self._archive.decode(self.encoded, like, _in_own_framework, {})

@@ -4,11 +4,12 @@ import contextlib
 import errno
 import json
 import math
+import operator
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, get_args
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 import attrs
 
@@ -20,34 +21,41 @@ from orbit_lite.summary._writer import Kind, Row
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _LEADING_STEP = re.compile(r'\{"step": (\d+),')
 _TAIL_BLOCK = 2**16
+_NUMBERS = frozenset({bool, int, float})
+_NOT_UTF8 = "\N{REPLACEMENT CHARACTER}"
 
 
-def _encode(value: Any) -> Any:
+def as_json(value: Any) -> Any:
+    """A value as strict JSON, in which NaN and the infinities are strings."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, list | tuple):
-        return [_encode(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, Histogram):
-        return {name: _encode(field) for name, field in attrs.asdict(value, recurse=False).items()}
+        return {name: as_json(field) for name, field in attrs.asdict(value, recurse=False).items()}
     return value
 
 
 def _decode(value: Any) -> Any:
+    if type(value) in _NUMBERS:
+        return value
     if isinstance(value, str):
         return _NON_FINITE[value]
     if isinstance(value, list):
         return [_decode(item) for item in value]
-    if isinstance(value, dict):
-        fields = {name: _decode(field) for name, field in value.items()}
-        fields["buckets"] = tuple(map(tuple, fields["buckets"]))
-        return Histogram(**fields)
-    return value
+    buckets = tuple((middle, count) for middle, count in value.pop("buckets"))
+    fields = {name: _decode(field) for name, field in value.items()}
+    if not _NUMBERS.issuperset(map(type, fields.values())):
+        raise TypeError
+    return Histogram(**fields, buckets=buckets)
 
 
 def _parse(line: str | bytes) -> tuple[int, dict[str, Any]] | None:
     try:
         row = json.loads(line)
-        values = {name: _decode(value) for name, value in row["values"].items()}
+        values = row["values"]
+        if not _NUMBERS.issuperset(map(type, values.values())):
+            values = {name: _decode(value) for name, value in values.items()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
     return (row["step"], values) if type(row.get("step")) is int else None
@@ -68,10 +76,37 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 def rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     with _files.explained(f"read {path}"):
         for number, line in _lines(path):
-            if row := _parse(line):
+            if _NOT_UTF8 not in line and (row := _parse(line)):
                 yield row
-            elif line.endswith("\n"):  # Otherwise a kill tore it, or a live run is writing it.
+            elif line.endswith("\n"):
                 raise _bad_line(path, number)
+            else:  # A kill tore it, or a live run is writing it and its rest would come next.
+                return
+
+
+class Series(NamedTuple):
+    """The values of one name, in order of step, each step once."""
+
+    steps: list[int]
+    values: list[Any]
+
+
+def series_in(path: Path) -> dict[str, Series]:
+    found: dict[str, Series] = {}
+    for step, row in rows(path):
+        for name, value in row.items():
+            steps, values = found.get(name) or found.setdefault(name, Series([], []))
+            steps.append(step)
+            values.append(value)
+    return {name: _in_order(series) for name, series in found.items()}
+
+
+def _in_order(series: Series) -> Series:
+    if all(map(operator.lt, series.steps, series.steps[1:])):
+        return series
+    latest = dict(zip(*series, strict=True))
+    steps = sorted(latest)
+    return Series(steps, [latest[step] for step in steps])
 
 
 def read(directory: _files.PathLike) -> dict[str, list[tuple[int, Any]]]:
@@ -79,13 +114,12 @@ def read(directory: _files.PathLike) -> dict[str, list[tuple[int, Any]]]:
     folder = _files.as_path("directory", directory)
     if not folder.is_dir():
         raise NotFoundError(errno.ENOENT, f"There is no folder {folder}. Pass a `summary_dir`.")
-    series: dict[str, dict[int, Any]] = {}
-    for kind in get_args(Kind):
-        path = folder / f"{kind}.jsonl"
-        for step, values in rows(path) if path.exists() else ():
-            for name, value in values.items():
-                series.setdefault(f"{kind}/{name}", {})[step] = value
-    return {name: sorted(points.items()) for name, points in series.items()}
+    return {
+        f"{kind}/{name}": list(zip(*series, strict=True))
+        for kind in get_args(Kind)
+        if (path := folder / f"{kind}.jsonl").exists()
+        for name, series in series_in(path).items()
+    }
 
 
 class RecordFile:
@@ -97,7 +131,7 @@ class RecordFile:
         self._is_synced = True
 
     def append(self, row: Row) -> None:
-        values = {name: _encode(value) for name, value in row.values.items()}
+        values = {name: as_json(value) for name, value in row.values.items()}
         line = json.dumps({"step": row.step, "values": values}, allow_nan=False)
         try:
             file = self._file or self._open()

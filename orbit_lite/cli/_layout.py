@@ -1,0 +1,142 @@
+"""Where a run keeps its checkpoints and summaries: in its folder, or in folders below."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import attrs
+
+from orbit_lite import _files
+from orbit_lite.checkpoint._folder import Folder, step_of
+from orbit_lite.checkpoint._reading import Archive, open_checkpoint
+from orbit_lite.checkpoint._writing import STATE_FILE
+from orbit_lite.cli._terminal import some_of
+from orbit_lite.errors import InvalidArgumentError, NotFoundError
+from orbit_lite.summary._record import Series, series_in
+from orbit_lite.summary._writer import Kind
+
+_MAX_DEPTH = 3
+_NOT_ENTERED = (_files.SET_ASIDE, "lost+found")
+
+
+class Metric(NamedTuple):
+    kind: str
+    # The kind, with the folder before it where a run has several files of that kind.
+    source: str
+    name: str
+    series: Series
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.source}/{self.name}"
+
+
+@attrs.frozen
+class Layout:
+    root: Path
+    # The folders of a manager's `ckpt-<step>`.
+    managed: list[Path] = attrs.Factory(list)
+    # Other checkpoints: those of `Checkpoint.save` and `evaluate_continuously`.
+    loose: list[Path] = attrs.Factory(list)
+    summaries: list[Path] = attrs.Factory(list)
+
+    def name_of(self, path: Path) -> str:
+        return str(path.relative_to(self.root))
+
+    def metrics(self) -> list[Metric]:
+        found = []
+        for path in self.summaries:
+            is_alone = sum(other.name == path.name for other in self.summaries) == 1
+            source = path.stem if is_alone else self.name_of(path.with_suffix(""))
+            found += [Metric(path.stem, source, *named) for named in series_in(path).items()]
+        return found
+
+
+def is_checkpoint(path: Path) -> bool:
+    if path.is_file():
+        return path.suffix == ".npz"
+    return step_of(path.name) is not None or (path / STATE_FILE).exists()
+
+
+def find_all(root: Path) -> Layout:
+    """All that is in and below a folder, which may be that of several runs."""
+    if not root.exists():
+        raise NotFoundError(errno.ENOENT, f"There is nothing at {root}. Check the path.")
+    if not root.is_dir() or is_checkpoint(root):
+        what = "one checkpoint" if is_checkpoint(root) else "a file"
+        raise InvalidArgumentError(f"{root} is {what}, not a run. Pass the run's folder.")
+    found, level, seen = Layout(root), [root], set()
+    for _ in range(_MAX_DEPTH + 1):
+        folders, level = level, []
+        for folder in sorted(folders, key=lambda each: (each.is_symlink(), each)):
+            if folder.resolve() not in seen:
+                seen.add(folder.resolve())
+                level += _look_in(folder, found)
+    if not (found.managed or found.loose or found.summaries):
+        raise NotFoundError(
+            errno.ENOENT,
+            f"{root} holds no run: it has no checkpoint, train.jsonl or eval.jsonl. Pass a "
+            "checkpoint manager's `directory`, or a `summary_dir`.",
+        )
+    found.summaries.sort(key=lambda path: path.stem != "train")
+    return found
+
+
+def _look_in(folder: Path, found: Layout) -> list[Path]:
+    """Adds what one folder holds, and returns its subfolders."""
+    with _files.explained(f"list {folder}"):
+        try:
+            with os.scandir(folder) as entries:
+                names = [entry.name for entry in entries if entry.is_dir()]
+        except FileNotFoundError:  # A live program has removed it.
+            return []
+        if (folder / STATE_FILE).exists():
+            if step_of(folder.resolve().name) is None:  # Not a link to one, such as `latest`.
+                found.loose.append(folder)
+            return []
+        files = (folder / f"{kind}.jsonl" for kind in get_args(Kind))
+        found.summaries.extend(filter(Path.is_file, files))
+    others = [name for name in names if step_of(name) is None]
+    if len(others) < len(names):
+        found.managed.append(folder)
+    return [folder / n for n in others if n not in _NOT_ENTERED and not n.startswith(".")]
+
+
+def find_run(root: Path) -> Layout:
+    """One run. A deeper folder that has checkpoints or training rows again is another run."""
+    found = find_all(root)
+    trained = [path.parent for path in found.summaries if path.stem == "train"]
+    others = []
+    for homes in filter(None, [found.managed, trained]):
+        nearest = [home for home in homes if len(home.parts) == len(homes[0].parts)]
+        if nearest[1:]:
+            raise InvalidArgumentError(
+                f"{root} holds several runs: {some_of([found.name_of(h) for h in nearest])}. Pass "
+                "the folder of a run."
+            )
+        others += homes[1:]
+
+    def own(paths: list[Path]) -> list[Path]:
+        return [path for path in paths if not any(map(path.is_relative_to, others))]
+
+    return Layout(root, own(found.managed), own(found.loose), own(found.summaries))
+
+
+@contextlib.contextmanager
+def open_latest(path: Path) -> Iterator[Archive]:
+    """Opens a checkpoint, or the latest one of a run."""
+    with contextlib.ExitStack() as stack:
+        archive = stack.enter_context(open_checkpoint(path)) if is_checkpoint(path) else None
+        while archive is None:
+            folders = [Folder(directory) for directory in find_run(path).managed]
+            paths = [folder.path(step) for folder in folders for step in folder.steps()]
+            if not paths:
+                raise NotFoundError(
+                    errno.ENOENT, f"{path} has no ckpt-<step> folder. Pass a checkpoint."
+                )
+            with contextlib.suppress(NotFoundError):  # Pruned in favour of a newer one.
+                archive = stack.enter_context(open_checkpoint(paths[-1]))
+        yield archive

@@ -1,0 +1,79 @@
+"""`plot`: which curves go in which panel."""
+
+import fnmatch
+from pathlib import Path
+
+from orbit_lite import _extras, _files
+from orbit_lite.cli import _terminal
+from orbit_lite.cli._curves import Curve, curve_of
+from orbit_lite.cli._layout import Metric, find_run
+from orbit_lite.errors import InvalidArgumentError
+
+_FORMATS = ("png", "svg", "pdf")
+_TIMINGS = ("steps_per_second", "input_wait_fraction")
+_MAX_PANELS = 36
+
+
+def plot(runs: list[Path], output: Path, patterns: list[str], log: bool) -> int:
+    file_format = output.suffix[1:].lower()
+    if file_format not in _FORMATS:
+        raise InvalidArgumentError(f"Cannot write {output}: it must end in .png, .svg or .pdf.")
+    panels = _panels(runs, patterns)
+    _extras.require("matplotlib", "plot", "orbit-lite plot")
+    from orbit_lite.cli._figure import render
+
+    drawn = dict(list(panels.items())[:_MAX_PANELS])
+    picture, escaped = render(drawn, log, file_format)
+    with _files.explained(f"write {output}"):
+        output.write_bytes(picture)
+    if len(drawn) < len(panels):
+        _terminal.tell(
+            f"Drew the first {len(drawn)} of {len(panels)} metrics. --metric picks some."
+        )
+    if escaped:
+        _terminal.tell(
+            f"No installed font has {_terminal.some_of(escaped)}, so the plot has their escapes. "
+            "Write an .svg, which leaves fonts to its viewer."
+        )
+    return 0
+
+
+def _panels(runs: list[Path], patterns: list[str]) -> dict[str, list[Curve]]:
+    """Each metric's curves, from training and evaluation and from all runs."""
+    panels: dict[str, list[Curve]] = {}
+    names: dict[str, None] = {}
+    matched: set[str] = set()
+    for label, run in _labelled(runs).items():
+        metrics = find_run(run).metrics()
+        if not metrics:
+            raise InvalidArgumentError(
+                f"{run} has no summary rows to plot. Give the controller a `summary_dir`."
+            )
+        for metric in metrics:
+            names[metric.full_name] = None
+            hits = [pattern for pattern in patterns if _matches(metric, pattern)]
+            matched.update(hits)
+            if hits or not patterns:
+                panels.setdefault(metric.name, []).append(curve_of(metric, label))
+    if missed := [pattern for pattern in patterns if pattern not in matched]:
+        raise InvalidArgumentError(
+            f"No metric matches '{missed[0]}'. There are {_terminal.some_of(list(names))}."
+        )
+    untimed = {name: panels[name] for name in panels if name.rpartition("/")[2] not in _TIMINGS}
+    panels = panels if patterns else untimed or panels
+    # What was evaluated comes first, so that many in-step summaries do not crowd it out.
+    return dict(sorted(panels.items(), key=lambda p: all(c.kind != "eval" for c in p[1])))
+
+
+def _matches(metric: Metric, pattern: str) -> bool:
+    names = metric.name, metric.full_name
+    return pattern in names or any(fnmatch.fnmatchcase(name, pattern) for name in names)
+
+
+def _labelled(runs: list[Path]) -> dict[str, Path]:
+    """Names each run by as much of the end of its path as tells them all apart."""
+    by_parts = {run.resolve().parts: run for run in runs}
+    length = 1
+    while len({parts[-length:] for parts in by_parts}) < len(by_parts):
+        length += 1
+    return {str(Path(*parts[-length:])): run for parts, run in by_parts.items()}

@@ -1,0 +1,60 @@
+"""`show CHECKPOINT`, which reads no array."""
+
+from pathlib import Path
+from typing import Any
+
+from orbit_lite.checkpoint._reading import open_checkpoint
+from orbit_lite.cli import _terminal
+from orbit_lite.cli._saved import Leaf, Notes, leaves_of
+
+
+def show_checkpoint(path: Path, as_json: bool) -> None:
+    with open_checkpoint(path) as archive:
+        notes = Notes.of(archive)
+        paths: dict[Leaf, list[str]] = {}
+        for name, leaf in leaves_of(archive).items():
+            paths.setdefault(leaf, []).append(name)
+    if as_json:
+        _terminal.say_json(
+            {
+                "checkpoint": str(path),
+                "step": notes.step,
+                "size": notes.size,
+                "paused": notes.paused,
+                "replicas": notes.replicas,
+                "score": notes.score,
+                "values": [_as_json(leaf, names) for leaf, names in paths.items()],
+            }
+        )
+        return
+    _terminal.say(f"{path}: {', '.join(_facts(notes, len(paths)))}")
+    _terminal.say()
+    rows = [_row(leaf, names[0]) for leaf, names in paths.items()]
+    _terminal.say_table([["path", "shape", "dtype", "size", "value"], *rows], right={3})
+
+
+def _as_json(leaf: Leaf, names: list[str]) -> dict[str, Any]:
+    return {
+        "path": names[0],
+        "other_paths": names[1:],
+        "shape": leaf.shape,
+        "dtype": leaf.dtype,
+        "size": leaf.size,
+        "value": repr(leaf.value) if isinstance(leaf.value, complex) else leaf.value,
+    }
+
+
+def _facts(notes: Notes, count: int) -> list[str]:
+    facts = [] if notes.step is None else [f"step {notes.step}"]
+    if notes.paused:
+        facts.append("paused")
+    if notes.replicas not in (None, 1):
+        facts.append(f"{notes.replicas} replicas")
+    if notes.score:
+        facts.append(f"{notes.score['metric']} {_terminal.number(notes.score['value'])}")
+    return [*facts, _terminal.counted(count, "value"), _terminal.size(notes.size or 0)]
+
+
+def _row(leaf: Leaf, name: str) -> list[str]:
+    value = _terminal.shortened(repr(leaf.value), 28) if leaf.member is None else ""
+    return [name, str(leaf.shape), leaf.dtype, _terminal.size(leaf.size), value]

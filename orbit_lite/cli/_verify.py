@@ -1,0 +1,63 @@
+"""`verify`: reads every byte that a resumed run or a plot could need."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from orbit_lite.checkpoint._folder import Folder
+from orbit_lite.checkpoint._reading import open_checkpoint
+from orbit_lite.cli import _layout, _terminal
+from orbit_lite.errors import DamagedFileError, FailedPreconditionError, NotFoundError, OrbitError
+from orbit_lite.summary._record import rows
+
+
+def verify(path: Path) -> int:
+    if _layout.is_checkpoint(path) and path.exists():
+        verdicts = [_judge(_check_checkpoint, path)]
+    else:
+        verdicts = list(_judge_all(_layout.find_all(path)))
+    sound, damaged, unread = (verdicts.count(each) for each in ("ok", "damaged", "unread"))
+    if damaged:
+        _terminal.say(
+            f"{damaged} of {_terminal.counted(sound + damaged + unread, 'file')} damaged."
+        )
+        return 1
+    if unread or not sound:
+        raise FailedPreconditionError(
+            f"Could not read {_terminal.counted(unread or len(verdicts), 'file')} of {path}, so "
+            "it is not known to be sound."
+        )
+    _terminal.say(f"{_terminal.counted(sound, 'file')} checked, no damage.")
+    return 0
+
+
+def _judge_all(layout: _layout.Layout) -> Iterator[str]:
+    for folder in map(Folder, layout.managed):
+        verdicts: list[str] = []
+        # The newest first, as it is pruned last. A quick run may yet have replaced them all.
+        while set(verdicts) <= {"gone"} and (steps := folder.steps()):
+            verdicts = [_judge(_check_checkpoint, folder.path(step)) for step in reversed(steps)]
+        yield from verdicts
+    yield from (_judge(_check_checkpoint, path) for path in layout.loose)
+    yield from (_judge(_check_summaries, path) for path in layout.summaries)
+
+
+def _judge(check: Callable[[Path], str], path: Path) -> str:
+    try:
+        verdict, text = "ok", f"{path} ({check(path)})"
+    except NotFoundError:
+        verdict, text = "gone", f"{path} (a live run has removed it)"
+    except OrbitError as error:
+        verdict = "damaged" if isinstance(error, DamagedFileError) else "unread"
+        text = _terminal.message_of(error)
+    _terminal.say(f"{verdict:<7}  {text}")
+    return verdict
+
+
+def _check_checkpoint(path: Path) -> str:
+    with open_checkpoint(path) as archive:
+        archive.verify()
+        return _terminal.size(archive.size)
+
+
+def _check_summaries(path: Path) -> str:
+    return _terminal.counted(sum(1 for _ in rows(path)), "row")
