@@ -1,0 +1,148 @@
+"""Tunes gcc's numeric inlining parameters for the code size of a folder of C files.
+
+    python examples/es_compiler_flags.py --sources path/to/folder --cflags="-Os -Iinclude"
+
+The result is the total size of those files' code, as `size` gives it, with the tuned parameters and
+with gcc's own. There may be no gain. Files that do not compile are left out, and counted.
+"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import orbit_lite as ol
+
+PARAMETERS = [
+    "early-inlining-insns",
+    "inline-unit-growth",
+    "large-function-growth",
+    "large-function-insns",
+    "large-stack-frame",
+    "large-stack-frame-growth",
+    "max-inline-functions-called-once-insns",
+    "max-inline-insns-auto",
+    "max-inline-insns-single",
+    "max-inline-insns-size",
+    "max-inline-insns-small",
+    "uninlined-function-insns",
+]
+LARGEST_VALUE = 1_000_000
+
+
+def output_of(*command):
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"{shlex.join(map(str, command))} failed:\n{done.stderr}")
+    return done.stdout
+
+
+class Compiler:
+    def __init__(self, folder, cflags):
+        self.folder = folder
+        self.command = ["gcc", *cflags]
+        listing = output_of(*self.command, "-Q", "--help=params")
+        known = dict(re.findall(r"--param=([\w-]+)=\S*\s+(\d+)$", listing, re.M))
+        self.defaults = {name: int(known[name]) for name in PARAMETERS if name in known}
+        if not self.defaults:
+            raise RuntimeError("`gcc -Q --help=params` lists no inlining parameters.")
+
+    def flags(self, weights):
+        """A weight scales its parameter by a power of e, so zeros give gcc's defaults."""
+        values = (np.array([*self.defaults.values()]) + 1) * np.exp(weights) - 1
+        values = values.round().clip(0, LARGEST_VALUE).astype(int)
+        return [
+            f"--param={name}={value}" for name, value in zip(self.defaults, values, strict=True)
+        ]
+
+    def size(self, weights, name):
+        flags = [] if weights is None else self.flags(weights)
+        with tempfile.TemporaryDirectory() as scratch:
+            compiled = Path(scratch, "code.o")
+            output_of(*self.command, *flags, "-c", self.folder / name, "-o", compiled)
+            return int(output_of("size", compiled).splitlines()[1].split()[0])
+
+
+class Evaluator(ol.StandardEvaluator):
+    """Compiles every file both ways."""
+
+    def __init__(self, names, compiler, learner, sampler):
+        super().__init__(range(len(names)))
+        self.names, self.compiler, self.learner, self.sampler = names, compiler, learner, sampler
+
+    def eval_begin(self):
+        self.learner.set_baseline()
+        return []
+
+    def eval_step(self, iterator):
+        index = next(iterator)
+        if self.sampler.baselines[index] is None:
+            return []
+        both = None, self.learner.get_model_weights()
+        return [[self.compiler.size(weights, self.names[index]) for weights in both]]
+
+    def eval_reduce(self, sizes, outputs):
+        return sizes + outputs
+
+    def eval_end(self, sizes):
+        default, tuned = map(sum, zip(*sizes, strict=True))
+        return {
+            "default_size": default,
+            "tuned_size": tuned,
+            "saved_fraction": 1 - tuned / default if default else 0.0,
+            "files": len(sizes),
+            "files_left_out": len(self.names) - len(sizes),
+            "flags": " ".join(self.compiler.flags(self.learner.get_model_weights())),
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--sources", type=Path, required=True, help="a folder of C files")
+    parser.add_argument("--cflags", type=shlex.split, default="-Os")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--workdir", default="runs/es-compiler-flags")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+
+    folder = args.sources.resolve()
+    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.c") if path.is_file())
+    if not names:
+        parser.error(f"there is no .c file under {folder}")
+    if not (shutil.which("gcc") and shutil.which("size")):
+        parser.error("`gcc` and `size` must be on the PATH: install gcc and binutils")
+    try:
+        compiler = Compiler(folder, args.cflags)
+    except RuntimeError as error:
+        parser.error(f"{error}\nCheck --cflags, and that `gcc` is GCC 10 or later, not Clang.")
+
+    sampler = ol.es.SamplingBlackboxEvaluator(names, min(2, len(names)), compiler.size)
+    config = ol.es.BlackboxLearnerConfig(
+        num_perturbations=8, sigma=1.0, learning_rate=0.5, seed=args.seed
+    )
+    weights = np.zeros(len(compiler.defaults))
+    with ol.es.BlackboxLearner(sampler, weights, config, num_workers=args.workers) as learner:
+        controller = ol.Controller(
+            trainer=learner,
+            evaluator=Evaluator(names, compiler, learner, sampler),
+            steps_per_loop=1,
+            checkpoint_manager=ol.CheckpointManager(
+                ol.Checkpoint(trainer=learner), args.workdir, checkpoint_interval=1
+            ),
+            summary_dir=args.workdir,
+        )
+        print(json.dumps(controller.train_and_evaluate(args.steps)))
+
+
+if __name__ == "__main__":
+    main()

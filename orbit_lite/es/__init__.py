@@ -1,0 +1,14 @@
+"""Evolution strategies: training from rewards alone, with no gradient."""
+
+from orbit_lite.es._config import BlackboxLearnerConfig, EstimatorType
+from orbit_lite.es._evaluators import SamplingBlackboxEvaluator
+from orbit_lite.es._learner import BlackboxLearner
+from orbit_lite.es._optimizer import MonteCarloBlackboxOptimizer
+
+__all__ = [
+    "BlackboxLearner",
+    "BlackboxLearnerConfig",
+    "EstimatorType",
+    "MonteCarloBlackboxOptimizer",
+    "SamplingBlackboxEvaluator",
+]

@@ -1,0 +1,87 @@
+"""The settings of a search."""
+
+import enum
+import math
+from typing import Literal
+
+import attrs
+
+from orbit_lite import _arguments
+from orbit_lite.errors import InvalidArgumentError
+
+
+class EstimatorType(enum.Enum):
+    """How rewards become a gradient.
+
+    `FORWARD` tries each perturbation once, and compares its reward with the generation's mean.
+    `ANTITHETIC` tries each with both signs, and compares the two.
+    """
+
+    FORWARD = "forward"
+    ANTITHETIC = "antithetic"
+
+
+@attrs.frozen(kw_only=True)
+class BlackboxLearnerConfig:
+    """The settings of a `BlackboxLearner` and of its optimiser.
+
+    Args:
+        num_perturbations: The directions of a generation. Antithetic mode tries twice as many
+            candidates.
+        sigma: The standard deviation of a perturbation's entries.
+        learning_rate: The rate of the ascent.
+        estimator_type: Forward or antithetic estimates.
+        normalization: What a generation's rewards are replaced by: "z_score", "centered_ranks"
+            (from -0.5 to 0.5), or None to keep them.
+        top_k: Uses only this many directions, those with the largest reward.
+        ascent: "plain", "momentum" or "adam".
+        momentum: The decay of the velocity, or of Adam's first moment.
+        seed: Decides the perturbations, the sampled tasks and the rewards' seeds.
+        pass_seed: Calls the reward with the keyword `seed`, an int below 2**31.
+        same_seed_for: Which candidates share that seed and their sampled tasks: each "pair" (in
+            forward mode, none), or the whole "generation".
+        save_best_policy: Also saves each candidate that beats all earlier ones.
+        max_failed_generations: This many generations in a row without an update are an error.
+    """
+
+    num_perturbations: int = 16
+    sigma: float = 0.1
+    learning_rate: float = 0.01
+    estimator_type: EstimatorType = EstimatorType.ANTITHETIC
+    normalization: Literal["z_score", "centered_ranks"] | None = "z_score"
+    top_k: int | None = None
+    ascent: Literal["plain", "momentum", "adam"] = "plain"
+    momentum: float = 0.9
+    seed: int = 0
+    pass_seed: bool = False
+    same_seed_for: Literal["pair", "generation"] = "pair"
+    save_best_policy: bool = False
+    max_failed_generations: int = 3
+
+    def __attrs_post_init__(self) -> None:
+        _arguments.instance("estimator_type", self.estimator_type, EstimatorType)
+        # A lone forward reward is its own mean, so it would never give a step.
+        fewest = 2 if self.estimator_type is EstimatorType.FORWARD else 1
+        count = _arguments.integer("num_perturbations", self.num_perturbations, minimum=fewest)
+        if (_arguments.optional_count("top_k", self.top_k) or 0) > count:
+            raise InvalidArgumentError(
+                f"`top_k` must be at most `num_perturbations` ({count}), but is {self.top_k}."
+            )
+        for name in "sigma", "learning_rate":
+            value = _arguments.non_negative(name, getattr(self, name))
+            if not 0 < value < math.inf:
+                raise InvalidArgumentError(f"`{name}` must be above 0 and finite, but is {value}.")
+        if _arguments.non_negative("momentum", self.momentum) >= 1:
+            raise InvalidArgumentError(f"`momentum` must be below 1, but is {self.momentum}.")
+        _arguments.choice("normalization", self.normalization, ("z_score", "centered_ranks", None))
+        _arguments.choice("ascent", self.ascent, ("plain", "momentum", "adam"))
+        _arguments.choice("same_seed_for", self.same_seed_for, ("pair", "generation"))
+        _arguments.integer("seed", self.seed, minimum=0)
+        _arguments.integer("max_failed_generations", self.max_failed_generations, minimum=1)
+        _arguments.flag("pass_seed", self.pass_seed)
+        _arguments.flag("save_best_policy", self.save_best_policy)
+
+
+def signs_of(config: BlackboxLearnerConfig) -> tuple[int, ...]:
+    """The signs with which each direction is tried."""
+    return (1, -1) if config.estimator_type is EstimatorType.ANTITHETIC else (1,)

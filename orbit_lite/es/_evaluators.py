@@ -1,0 +1,173 @@
+"""The two ways to a generation's rewards: a reward function, and scores on sampled tasks."""
+
+import abc
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from orbit_lite import _arguments, _nest
+from orbit_lite._arrays import Array
+from orbit_lite._context import logger
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, StateMismatchError
+from orbit_lite.es._calls import Calls, Target, check_target
+from orbit_lite.es._generation import Generation
+from orbit_lite.variable import Variable
+from orbit_lite.workers._reward import relative_reward
+
+
+class Evaluator(abc.ABC):
+    _target: Target
+    # Whether there are no rewards without a baseline.
+    _needs_baseline: ClassVar[bool]
+
+    @abc.abstractmethod
+    def _has_baseline(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _set_baseline(self, calls: Calls, weights: Array, seed: int) -> None: ...
+
+    @abc.abstractmethod
+    def _rewards(self, calls: Calls, generation: Generation) -> Array:
+        """One row a direction, one column a sign, and NaN for a failure."""
+
+    def _baseline_reward(self) -> float:
+        return 0.0
+
+
+class RewardEvaluator(Evaluator):
+    _needs_baseline = False
+
+    def __init__(self, reward: Target) -> None:
+        self._target = check_target("reward", reward)
+        self._baseline = Variable(0.0)
+        self._is_measured = Variable(False)
+
+    def _has_baseline(self) -> bool:
+        return bool(self._is_measured.value)
+
+    def _set_baseline(self, calls: Calls, weights: Array, seed: int) -> None:
+        (reward,) = calls.run([((weights,), seed)])
+        if np.isnan(reward):
+            calls.fail("The present weights have no reward to serve as the baseline")
+        self._baseline.assign(float(reward))
+        self._is_measured.assign(True)
+
+    def _rewards(self, calls: Calls, generation: Generation) -> Array:
+        width = len(generation.signs)
+        jobs = (
+            ((generation.candidate(index),), generation.seeds[index // width])
+            for index in range(len(generation))
+        )
+        return calls.run(jobs).reshape(-1, width)
+
+    def _baseline_reward(self) -> float:
+        return float(self._baseline.value)
+
+
+class SamplingBlackboxEvaluator(Evaluator):
+    """Rewards a candidate for what it saves on tasks that are sampled from a corpus.
+
+    The reward is the mean over its tasks of `1 - (score + 0.01) / (baseline + 0.01)`. Both signs
+    of a direction get the same tasks, and a task that fails for one counts for neither. The
+    baselines are state.
+
+    Args:
+        tasks: The corpus, in the same order in every run.
+        tasks_per_perturbation: How many are sampled, without replacement, for each direction.
+        score: `score(weights, task)` returns a cost of 0 or more, such as a size or a time. For
+            a task's baseline, `weights` is None. With a pool of your own, this is the name of
+            its workers' method.
+    """
+
+    _needs_baseline = True
+
+    def __init__(self, tasks: Iterable[Any], tasks_per_perturbation: int, score: Target) -> None:
+        if isinstance(tasks, str | bytes | Mapping | set | frozenset) or not isinstance(
+            tasks, Iterable
+        ):
+            raise InvalidTypeError(
+                f"`tasks` must be a collection in a fixed order, but is a {type(tasks).__name__}. "
+                "Pass a list."
+            )
+        self._tasks = list(tasks)
+        self._count = _arguments.integer("tasks_per_perturbation", tasks_per_perturbation, 1)
+        if self._count > len(self._tasks):
+            raise InvalidArgumentError(
+                f"`tasks_per_perturbation` is {self._count}, but there are {len(self._tasks)} "
+                "tasks, and a sample takes none twice. Lower it."
+            )
+        self._target = check_target("score", score)
+        self._checksum = _nest.checksum(_nest.map_leaves(_comparable, self._tasks))
+        # NaN for a task whose baseline failed.
+        self._baselines: Array | None = None
+
+    @property
+    def baselines(self) -> list[float | None] | None:
+        """Each task's baseline, with None for one that failed. None until they are measured."""
+        if self._baselines is None:
+            return None
+        return [None if np.isnan(score) else float(score) for score in self._baselines]
+
+    def _has_baseline(self) -> bool:
+        return self._baselines is not None
+
+    def _set_baseline(self, calls: Calls, weights: Array, seed: int) -> None:
+        baselines = calls.run(((None, task), seed) for task in self._tasks)
+        if (negative := np.flatnonzero(baselines < 0)).size:
+            raise InvalidArgumentError(
+                f"A baseline must be a cost of 0 or more, but that of tasks[{negative[0]}] is "
+                f"{baselines[negative[0]]}. Against it, a worse score would earn a better reward."
+            )
+        failed = np.flatnonzero(np.isnan(baselines))
+        if failed.size == baselines.size:
+            calls.fail("No task has a baseline, which is its score with `weights` None")
+        if failed.size:
+            logger.warning(
+                "%d of %d tasks have no baseline and are left out. The first is %.200r.",
+                failed.size,
+                baselines.size,
+                self._tasks[failed[0]],
+            )
+        self._baselines = baselines
+
+    def _rewards(self, calls: Calls, generation: Generation) -> Array:
+        baselines = self._baselines
+        assert baselines is not None
+        usable = np.flatnonzero(~np.isnan(baselines))
+        count, width = min(self._count, usable.size), len(generation.signs)
+        # A stream apart from the one that a score function would make of the same seed.
+        generators = (np.random.default_rng([seed, 1]) for seed in generation.seeds)
+        samples = [rng.choice(usable, count, replace=False) for rng in generators]
+        jobs = (
+            ((generation.candidate(index), self._tasks[task]), generation.seeds[index // width])
+            for index in range(len(generation))
+            for task in samples[index // width]
+        )
+        scores = calls.run(jobs).reshape(-1, width, count)
+        rewards = np.full(scores.shape[:2], np.nan)
+        for direction, sample in enumerate(samples):
+            shared = ~np.isnan(scores[direction]).any(axis=0)
+            if shared.any():
+                known = baselines[sample[shared]].tolist()
+                for side, own in enumerate(scores[direction][:, shared].tolist()):
+                    rewards[direction, side] = sum(map(relative_reward, own, known)) / len(own)
+        return np.where(np.isfinite(rewards), rewards, np.nan)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the baselines."""
+        return {"tasks": len(self._tasks), "checksum": self._checksum, "baselines": self._baselines}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Loads the baselines of the same tasks."""
+        if (state["tasks"], state["checksum"]) != (len(self._tasks), self._checksum):
+            raise StateMismatchError(
+                f"Its baselines are those of {state['tasks']} tasks that differ from the present "
+                f"{len(self._tasks)}, or were in another order"
+            )
+        self._baselines = None if state["baselines"] is None else np.array(state["baselines"])
+
+
+def _comparable(leaf: Any) -> Any:
+    return os.fspath(leaf) if isinstance(leaf, os.PathLike) else leaf
