@@ -1,0 +1,86 @@
+"""How a collector's runner reaches the workers: those of its own pool, or of the user's."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from orbit_lite import _arguments
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
+from orbit_lite.workers._local import LocalWorkerPool
+from orbit_lite.workers._pool import Pool
+
+
+class RunnerHolder:
+    """The worker of a collector's own pool. The runner is sent once, and stays."""
+
+    def __init__(self, runner: Callable[..., Any]) -> None:
+        self.runner = runner() if _is_class(runner) else runner
+        _arguments.function("runner", self.runner)
+
+
+def _is_class(runner: Any) -> bool:
+    return isinstance(runner.func if isinstance(runner, functools.partial) else runner, type)
+
+
+def count_workers(pool: Pool | None, num_workers: int | None, tasks_per_round: int) -> int:
+    if pool is None:
+        cores = min(os.cpu_count() or 1, tasks_per_round)
+        return _arguments.optional_count("num_workers", num_workers) or cores
+    if num_workers is not None:
+        raise InvalidArgumentError("Pass `num_workers` or `pool`, not both.")
+    if not (hasattr(pool, "submit") and hasattr(pool, "count")):
+        raise InvalidTypeError(
+            "`pool` must be a LocalWorkerPool or a RayWorkerPool, but is of type "
+            f"{type(pool).__name__}."
+        )
+    return pool.count
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        runner: Callable[..., Any] | str,
+        pool: Pool | None,
+        count: int,
+        task_timeout: float | None,
+    ) -> None:
+        if pool is not None and _is_class(runner):
+            raise InvalidTypeError(
+                "`runner` is a class, which only the collector's own pool makes in each worker. "
+                "Make it the `worker_class` of your pool, and pass its method's name as `runner`."
+            )
+        if not isinstance(runner, str):
+            _arguments.function("runner", runner)
+        elif pool is None:
+            raise InvalidArgumentError(
+                f"`runner` is {runner!r}, the name of a worker's method, but there is no `pool`. "
+                "Pass the pool of those workers, or the function itself."
+            )
+        if pool is not None and task_timeout is not None:
+            raise InvalidArgumentError(
+                "`task_timeout` is for the collector's own pool. Set it on the `pool` instead."
+            )
+        self.owns_pool = pool is None
+        self._call: tuple[Any, ...] = (runner,) if isinstance(runner, str) else ("call", runner)
+        if pool is None:
+            pool = LocalWorkerPool(RunnerHolder, count, (runner,), task_timeout=task_timeout)
+            self._call = ("runner",)
+        self._pool = pool
+
+    def submit(self, *arguments: Any) -> Future[Any]:
+        return self._pool.submit(*self._call, *arguments)
+
+    def advice_on(self, error: BaseException | None) -> str:
+        if self._call[1:] and isinstance(error, AttributeError) and "'call'" in str(error):
+            return (
+                " To run a function, the workers of your pool need the method "
+                "`def call(self, function, *args): return function(*args)`. Add it, or pass the "
+                "name of one of their methods as `runner`."
+            )
+        return ""
+
+    def close(self) -> None:
+        if self.owns_pool:
+            self._pool.close()
