@@ -99,7 +99,6 @@ class Evaluator(ol.StandardEvaluator):
             "saved_fraction": 1 - tuned / default if default else 0.0,
             "files": len(sizes),
             "files_left_out": len(self.names) - len(sizes),
-            "flags": " ".join(self.compiler.flags(self.learner.get_model_weights())),
         }
 
 
@@ -141,7 +140,8 @@ def main():
             ),
             summary_dir=args.workdir,
         )
-        print(json.dumps(controller.train_and_evaluate(args.steps)))
+        result = controller.train_and_evaluate(args.steps)
+    print(json.dumps({**result, "flags": " ".join(compiler.flags(learner.get_model_weights()))}))
 
 
 if __name__ == "__main__":

@@ -135,9 +135,8 @@ class Calls:
         if type(error) not in self._logged:
             self._logged.add(type(error))
             logger.warning(
-                "A call of the reward %s, and is dropped. More of its kind are only counted, as "
-                "`failures`.",
-                f"returned {returned}" if error is None else f"failed with {error!r}",
+                "A call of the reward %s, and is dropped. More of its kind are not shown.",
+                f"returned {returned}" if error is None else f"raised {type(error).__name__}",
                 exc_info=error,
             )
         return math.nan

@@ -7,6 +7,7 @@ import numpy as np
 
 from orbit_lite import _arguments, _arrays, _nest
 from orbit_lite._arrays import Array
+from orbit_lite._context import logger
 from orbit_lite.errors import (
     InvalidArgumentError,
     InvalidTypeError,
@@ -23,7 +24,10 @@ _ADAM_EPSILON = 1e-8
 
 
 def as_weights(name: str, value: Any) -> Array:
-    weights = _arrays.to_numpy(value)
+    try:
+        weights = _arrays.to_numpy(value)
+    except ValueError:  # Arrays of several shapes.
+        weights = np.empty(0, object)
     if not np.issubdtype(weights.dtype, np.floating):
         found = _nest.describe(value) if weights.dtype.hasobject else f"of dtype {weights.dtype}"
         raise InvalidTypeError(
@@ -48,6 +52,7 @@ class MonteCarloBlackboxOptimizer:
         self._config = config
         self._steps = 0
         self._moments: list[Array] = []
+        self._has_lost_a_step = False
 
     def estimate_gradient(self, perturbations: Any, rewards: Any) -> Array:
         """Returns the estimate in float64, with a perturbation's shape.
@@ -113,6 +118,13 @@ class MonteCarloBlackboxOptimizer:
             raise NonFiniteError(
                 f"A step would overflow the {old.dtype} weights or their moments, and was not "
                 "taken. Set a `normalization`, lower `learning_rate`, or use a wider dtype."
+            )
+        if old.itemsize < 8 and not self._has_lost_a_step and np.array_equal(moved, old):
+            self._has_lost_a_step = True
+            logger.warning(
+                "A step was too small to change the %s weights. Unless they have converged, raise "
+                "`learning_rate` or use a wider dtype.",
+                old.dtype,
             )
         self._steps, self._moments = self._steps + 1, moments
         return moved

@@ -1,0 +1,64 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+from tests.test_examples import run
+
+pytest.importorskip("cloudpickle")
+pytestmark = pytest.mark.skipif(
+    sys.platform == "darwin" or not shutil.which("gcc"), reason="no GCC"
+)
+
+# Helpers of many sizes, so that -O2 copies some into their callers and each limit matters.
+SOURCE = "int sink(int);\n" + "".join(
+    f"static inline int helper{n}(int a) {{ return {'sink(a + ' * n}1{')' * n}; }}\n"
+    f"int caller{n}(int a) {{ return helper{n}(a) ^ helper{n}(a * 3) ^ helper{n}(a * 7); }}\n"
+    for n in (4, 8, 12, 16)
+)
+
+
+def code_size(source, *flags):
+    compiled = source.with_suffix(".o")
+    subprocess.run(["gcc", "-O2", *flags, "-c", source, "-o", compiled], check=True)
+    return int(subprocess.check_output(["size", compiled]).splitlines()[1].split()[0])
+
+
+def test_the_reported_sizes_are_true_and_a_run_resumes(tmp_path):
+    sources = tmp_path / "my sources"
+    (sources / "folder.c").mkdir(parents=True)
+    good = sources / "folder.c" / "-a file.c"
+    good.write_text(SOURCE)
+    (sources / "broken.c").write_bytes(b"#error not UTF-8: \xe9\n")
+    flags = "--sources", sources, "--cflags=-O2"
+    whole, log = run("es_compiler_flags", tmp_path / "whole", "--steps", 2, "--workers", 0, *flags)
+    assert "1 of 2 tasks have no baseline and are left out. The first is 'broken.c'" in log
+    assert (whole["files"], whole["files_left_out"]) == (1, 1)
+    assert whole["default_size"] == code_size(good)
+    assert whole["tuned_size"] == code_size(good, *whole["flags"].split()) < code_size(good)
+
+    run("es_compiler_flags", tmp_path / "broken", "--steps", 1, "--workers", 2, *flags)
+    again, _ = run("es_compiler_flags", tmp_path / "broken", "--steps", 2, "--workers", 0, *flags)
+    assert again == whole
+
+
+def test_before_any_step_the_flags_are_gccs_own(tmp_path):
+    (tmp_path / "a.c").write_text(SOURCE)
+    flags = "--sources", tmp_path, "--cflags=-O2", "--workers", 0, "--steps", 0
+    result, _ = run("es_compiler_flags", tmp_path / "run", *flags)
+    assert result["tuned_size"] == result["default_size"]
+    assert result["saved_fraction"] == 0
+
+
+def test_what_is_missing_is_named(tmp_path, monkeypatch):
+    def complaint(code):
+        flags = "--sources", tmp_path, "--workers", 0, "--workdir", tmp_path / "run"
+        return run_python(ROOT / "examples/es_compiler_flags.py", *flags, code=code)[1]
+
+    assert "there is no .c file under" in complaint(2)
+    (tmp_path / "a.c").write_text("#include <absent.h>\n")
+    assert "absent.h" in complaint(1).partition("NoResultsError: No task has a baseline")[2]
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "install gcc" in complaint(2)

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.test_examples import run
+
+pytest.importorskip("gymnasium")
+
+
+def test_cartpole_is_solved(tmp_path):
+    result, _ = run("es_control", tmp_path)
+    assert result["reward"] >= 475
+    assert result["eval_env_steps"] == pytest.approx(20 * result["reward"])
+
+
+def test_cartpole_resumes(tmp_path):
+    flags = "--seed", 1
+    whole, _ = run("es_control", tmp_path / "whole", "--steps", 3, *flags)
+    run("es_control", tmp_path / "broken", "--steps", 1, *flags)
+    assert run("es_control", tmp_path / "broken", "--steps", 3, *flags)[0] == whole
+
+
+def test_swimmer_counts_its_steps(tmp_path):
+    pytest.importorskip("mujoco")
+    result, _ = run("es_control", tmp_path, "--env", "Swimmer-v5", "--steps", 1)
+    assert (result["env_steps"], result["eval_env_steps"]) == (16_000, 20_000)
