@@ -1,9 +1,11 @@
 """What the loop itself costs: for each step, on import, and as a run grows long."""
 
+import contextlib
 import importlib.util
 import itertools
 import logging
 import os
+import pty
 import resource
 import statistics
 import subprocess
@@ -15,7 +17,7 @@ from pathlib import Path
 import orbit_lite as ol
 from benchmarks._compare import medians, report
 
-STEPS = 500_000
+STEPS = 2_000_000  # Enough for the bar to be drawn during a run.
 
 
 class Empty(ol.StandardTrainer):
@@ -29,9 +31,23 @@ def bare():
         step(iterator)
 
 
-def ours(data, use_while_loop=False):
+def ours(stderr, data, use_while_loop=False):
     trainer = Empty(data, ol.StandardTrainerOptions(use_while_loop=use_while_loop))
-    ol.Controller(trainer=trainer, steps_per_loop=10_000).train(STEPS)
+    with contextlib.redirect_stderr(stderr):
+        ol.Controller(trainer=trainer, steps_per_loop=10_000).train(STEPS)
+
+
+@contextlib.contextmanager
+def terminal():
+    """A pseudo-terminal that another process reads, as a real one's window would."""
+    reading, writing = pty.openpty()
+    with tempfile.TemporaryFile() as shown:
+        reader = subprocess.Popen(["cat"], stdin=reading, stdout=shown, stderr=subprocess.DEVNULL)
+        os.close(reading)
+        with reader, open(writing, "w", buffering=1) as stream:
+            yield stream
+        shown.seek(0)
+        assert b"%|" in shown.read(), "The bar was not on. Install tqdm."
 
 
 def ignite(steps):
@@ -56,21 +72,25 @@ def lightning(steps):
         trainer.fit(Module(), itertools.repeat(0))
 
 
-def step_cost():
+def step_cost(log, tty):
     dataset = ol.Dataset.range(1).repeat()
     contestants = {
         "bare for loop": (bare, STEPS),
-        "plain": (lambda: ours(itertools.repeat(0)), STEPS),
-        "while loop": (lambda: ours(itertools.repeat(0), True), STEPS),
-        "plain, from a Dataset": (lambda: ours(dataset), STEPS),
-        "while loop, from a Dataset": (lambda: ours(dataset, True), STEPS),
+        "plain": (lambda: ours(log, itertools.repeat(0)), STEPS),
+        "while loop": (lambda: ours(log, itertools.repeat(0), True), STEPS),
+        "plain, with the bar": (lambda: ours(tty, itertools.repeat(0)), STEPS),
+        "while loop, with the bar": (lambda: ours(tty, itertools.repeat(0), True), STEPS),
+        "plain, from a Dataset": (lambda: ours(log, dataset), STEPS),
+        "while loop, from a Dataset": (lambda: ours(log, dataset, True), STEPS),
     }
     for name, run, steps in [("ignite", ignite, 20_000), ("lightning", lightning, 3000)]:
         if importlib.util.find_spec(name):
             contestants[name] = (lambda run=run, steps=steps: run(steps), steps)
     seconds = medians({name: run for name, (run, _) in contestants.items()}, rounds=11)
     per_step = {name: seconds[name] / steps for name, (_, steps) in contestants.items()}
-    report("An empty step", per_step, "bare for loop", {"plain": 7, "while loop": 3})
+    targets = {"plain": 7, "while loop": 3}
+    targets |= {f"{name}, with the bar": target for name, target in targets.items()}
+    report("An empty step", per_step, "bare for loop", targets)
 
 
 def import_time():
@@ -114,6 +134,14 @@ def memory():
     print(f"\nPeak memory after ten million steps, against one million: {peaks[1] / peaks[0]:.3f}x")
 
 
+def seconds_per_loop(controllers):
+    def loops(controller):
+        return lambda: controller.train(controller.global_step.value + 500)
+
+    seconds = medians({name: loops(each) for name, each in controllers.items()})
+    return {name: value / 500 for name, value in seconds.items()}
+
+
 def growth():
     with tempfile.TemporaryDirectory() as new, tempfile.TemporaryDirectory() as old:
         controllers = {
@@ -121,20 +149,25 @@ def growth():
             "after 100,000 loops": checkpointed(old, 1),
         }
         controllers["after 100,000 loops"].train(100_000)
-
-        def loops(controller):
-            return lambda: controller.train(controller.global_step.value + 500)
-
-        seconds = medians({name: loops(each) for name, each in controllers.items()})
+        per_loop = seconds_per_loop(controllers)
         size = (Path(old) / "train.jsonl").stat().st_size / 2**20
-    per_loop = {name: value / 500 for name, value in seconds.items()}
     report(f"A loop's end in a checkpointed run ({size:.0f} MiB of rows)", per_loop, "a new run")
+
+
+def event_files():
+    with tempfile.TemporaryDirectory() as off, tempfile.TemporaryDirectory() as on:
+        controllers = {
+            "the record alone": checkpointed(off, 1, tensorboard=False),
+            "with event files": checkpointed(on, 1, tensorboard=True),
+        }
+        per_loop = seconds_per_loop(controllers)
+    report("A loop's end", per_loop, "the record alone")
 
 
 if __name__ == "__main__":
     memory()  # First, before a peer's import raises the peak.
     growth()
+    event_files()
     import_time()
-    with open(os.devnull, "w") as sys.stderr:  # The progress is on, but not in the way.
-        step_cost()
-    sys.stderr = sys.__stderr__
+    with open(os.devnull, "w") as log, terminal() as tty:
+        step_cost(log, tty)

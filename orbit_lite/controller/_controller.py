@@ -50,7 +50,9 @@ class Controller(_context.Opaque):
         eval_summary_dir: Another folder for `eval.jsonl`, and that of `evaluate_continuously`.
         summary_interval: Summaries inside steps record at each multiple of this step.
         summary_writers: Further `summary.Writer`s.
-        progress: Whether to show progress on stderr.
+        tensorboard: Whether the summary folders get event files too. By default they do if the
+            `tensorboard` extra is installed.
+        progress: Whether to show progress on stderr: a bar, or else plain lines.
         time_limit: Seconds from now, after which a call pauses, saves and returns.
         stop_signals: Signals on which a call pauses, saves and raises.
     """
@@ -72,6 +74,7 @@ class Controller(_context.Opaque):
         eval_summary_dir: _files.PathLike | None = None,
         summary_interval: int | None = None,
         summary_writers: Iterable[Writer] = (),
+        tensorboard: bool | None = None,
         progress: bool = True,
         time_limit: float | None = None,
         stop_signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
@@ -91,6 +94,8 @@ class Controller(_context.Opaque):
             _arguments.optional_count("summary_interval", summary_interval),
             summary_writers,
             progress,
+            tensorboard,
+            evaluators=evaluator if isinstance(evaluator, dict) else (),
             is_silent=not strategy.is_chief,
         )
         self._run = RunState(
@@ -238,8 +243,8 @@ class Controller(_context.Opaque):
                 self._pause.check()
                 self._train_one_loop(schedule)
             except RollbackRequest as request:
-                roll_back(request, self._run, self._store, self._reporter)
-                self._reporter.start(self._run.step, schedule.target)
+                with self._reporter.starting_again(schedule.target):
+                    roll_back(request, self._run, self._store, self._reporter)
 
     def _train_one_loop(self, schedule: Schedule) -> None:
         run = self._run
@@ -322,7 +327,7 @@ class Controller(_context.Opaque):
                 self._pause.listening(),
                 self._together(),
                 _context.using(clock=run.clock, sink=None, supervision=None),
-                contextlib.closing(self._reporter),
+                self._reporter.reporting(self._work.steps_so_far),
             ):
                 try:
                     yield

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from orbit_lite.errors import InvalidTypeError, OrbitWarning
 from orbit_lite.loops._feed import Feed
 from orbit_lite.summary import Row, Writer
 from orbit_lite.summary._in_step import Sink
-from orbit_lite.summary._progress import ProgressLines
+from orbit_lite.summary._progress import ProgressDisplay
 from orbit_lite.summary._record import RecordFile
+from orbit_lite.summary._tensorboard import EventFiles, is_wanted_by_default
 from orbit_lite.summary._writer import Kind
 
 MAX_RECORDED_ARRAY = 64
@@ -30,6 +31,8 @@ class Reporter:
         interval: int | None,
         writers: Iterable[Writer],
         progress: bool,
+        tensorboard: bool | None,
+        evaluators: Iterable[str],
         is_silent: bool,
     ) -> None:
         """A process that is not the chief is silent: its arguments are checked, and not used."""
@@ -38,10 +41,20 @@ class Reporter:
         _arguments.instance("summary_writers", writers, Iterable)
         self._writers = [_checked_writer(writer) for writer in writers]
         self._has_users_writers = bool(self._writers)
-        if _arguments.flag("progress", progress):
-            self._writers.append(ProgressLines())
+        shows_progress = _arguments.flag("progress", progress) and not is_silent
+        self.display = ProgressDisplay() if shows_progress else None
         if is_silent:
             self._files, self._writers, self._has_users_writers = {}, [], False
+        if tensorboard is None:
+            tensorboard = is_wanted_by_default()
+        _arguments.flag("tensorboard", tensorboard)
+        self._events = {
+            kind: EventFiles(file.path, kind, evaluators if kind == "eval" else (), tensorboard)
+            for kind, file in self._files.items()
+        }
+        # The event files come first, so that another writer's error leaves no hole in them.
+        self._writers = [*self._events.values(), *self._writers, *filter(None, [self.display])]
+        self._after_setting_aside: Callable[[int], None] = lambda step: None
         self._left_out: set[tuple[Kind, str]] = set()
         self.sinks: dict[Kind, Sink | None] = {
             kind: Sink(kind, interval, self._write) if self._records(kind) else None
@@ -52,7 +65,9 @@ class Reporter:
         return kind in self._files or self._has_users_writers
 
     def output(self, kind: Kind, step: int, output: Mapping[str, Any]) -> None:
-        self._drain(kind, step)
+        events = self._events.get(kind)
+        with events.awaiting_output(step) if events else contextlib.nullcontext():
+            self._drain(kind, step)
         values, left_out = {}, []
         for name, value in _outputs.flatten(output):
             recordable = _recordable(value)
@@ -85,6 +100,13 @@ class Reporter:
         finally:
             self._drain(kind, clock.step)
 
+    @contextlib.contextmanager
+    def reporting(self, count: Callable[[], int]) -> Iterator[None]:
+        """Surrounds a controller's call. The progress display's thread calls `count`."""
+        showing = self.display.showing(count) if self.display else contextlib.nullcontext()
+        with showing, contextlib.closing(self):
+            yield
+
     def add(self, writer: Writer) -> None:
         self._writers.append(writer)
 
@@ -103,8 +125,20 @@ class Reporter:
             writer.write(row)
 
     def set_aside_after(self, step: int) -> None:
-        for file in self._files.values():
+        for kind, file in self._files.items():
+            self._events[kind].cut_after(step)  # First, since the record can only add to them.
             file.set_aside_after(step)
+        self._after_setting_aside(step)
+
+    @contextlib.contextmanager
+    def starting_again(self, target: int | None) -> Iterator[None]:
+        """Surrounds a rollback. Writers must learn which rows are void before its save's flush."""
+        earlier = self._after_setting_aside
+        self._after_setting_aside = lambda step: self.start(step, target)
+        try:
+            yield
+        finally:
+            self._after_setting_aside = earlier
 
     def start(self, step: int, target: int | None) -> None:
         for writer in self._writers:

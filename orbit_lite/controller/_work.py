@@ -1,8 +1,12 @@
 """The two pieces of work that a controller orders: one training loop, and one evaluation round."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from orbit_lite import _context, _outputs
 from orbit_lite._context import logger
@@ -13,9 +17,11 @@ from orbit_lite.controller._reporting import InputWaitNotice, Reporter
 from orbit_lite.controller._run_state import RunState
 from orbit_lite.controller._schedule import Schedule
 from orbit_lite.controller._watch import Watch
+from orbit_lite.data import Dataset
+from orbit_lite.loops._cursor import _sure_length
 from orbit_lite.loops._feed import Feed
 from orbit_lite.loops._supervision import NoStrayStop, Paused, Supervision
-from orbit_lite.standard_runner import StandardTrainer
+from orbit_lite.standard_runner import StandardEvaluator, StandardTrainer
 
 
 class Work:
@@ -27,6 +33,8 @@ class Work:
         self._reporter = reporter
         self._pause = pause
         self._input_wait = InputWaitNotice()
+        # How many steps each evaluator last took over all its data.
+        self._evaluation_lengths: dict[str, int | None] = {}
         trainer = run.trainer
         self._feed: Feed | None = (
             trainer._training.feed if isinstance(trainer, StandardTrainer) else None
@@ -37,6 +45,13 @@ class Work:
     @property
     def data_ended(self) -> bool:
         return self._feed is not None and self._feed.ended
+
+    def steps_so_far(self) -> int:
+        """For another thread. A count that a trainer keeps on a device is not waited for."""
+        clock = self._run.clock
+        counter = clock.counted_by
+        counted = None if counter is None else counter._value
+        return int(counted) if isinstance(counted, int | np.integer | np.ndarray) else clock.step
 
     def train_loop(self, schedule: Schedule) -> dict[str, Any] | None:
         """Trains to the next loop's end. Returns its output, or None if no step finished."""
@@ -135,7 +150,10 @@ class Work:
                 if sink is not None:
                     sink.prefix = prefix
                 supervision = self._supervise(evaluator)
-                outputs[name] = _evaluate_one(supervision, evaluator, steps)
+                with self._showing(name, evaluator, steps):
+                    outputs[name] = _evaluate_one(supervision, evaluator, steps)
+                if steps < 0:
+                    self._evaluation_lengths[name] = supervision.steps
                 statistics.update({prefix + k: v for k, v in supervision.statistics.items()})
         except BaseException:
             self._reporter.discard("eval")
@@ -145,6 +163,26 @@ class Work:
             if sink is not None:
                 sink.prefix = ""
         return outputs if several else outputs[""], statistics
+
+    def _showing(
+        self, name: str, evaluator: Any, steps: int
+    ) -> contextlib.AbstractContextManager[None]:
+        display = self._reporter.display
+        if display is None:
+            return contextlib.nullcontext()
+        if not isinstance(evaluator, StandardEvaluator):  # It runs its own loop, uncounted.
+            return display.evaluating(name, lambda: 0, None)
+        feed = evaluator._evaluation.feed
+        tally, earlier = feed.tally, feed.tally.counter  # Each evaluation brings a new counter.
+        total = steps if steps > 0 else self._evaluation_lengths.get(name) or _length(feed.dataset)
+        return display.evaluating(
+            name, lambda: 0 if tally.counter is earlier else tally.counter.step, total
+        )
+
+
+def _length(dataset: Any) -> int | None:
+    length = dataset._stage.length if isinstance(dataset, Dataset) else _sure_length(dataset)
+    return int(length) if length and length < math.inf else None
 
 
 def _evaluate_one(supervision: Supervision, evaluator: Any, steps: int) -> dict[str, Any]:

@@ -141,17 +141,25 @@ def test_a_writer_gets_the_rows_and_is_flushed_also_after_an_error():
     assert events == [("start", 0, 9), ("train", 2, 1), "flush"]
 
 
-def test_progress_is_one_plain_line_a_loop_on_stderr(tmp_path, capsys):
-    def add_odd_name(output):
-        output["a\x1b[2J\nb"] = 1
+def test_a_writer_learns_of_a_rollback_before_its_next_row_or_flush(tmp_path):
+    class Collecting:
+        def start(self, step, target):
+            events.append(("start", step, target))
 
-    controller_for(Counter(), tmp_path, progress=True, train_actions=[add_odd_name]).train(12)
-    out, err = capsys.readouterr()
-    assert out == ""
-    assert [line.split(" | ")[:3] for line in err.splitlines()] == [
-        ["train", f"step {step}/12", f"total {sum(range(step))}"] for step in (5, 10, 12)
-    ]
-    assert "\x1b" not in err
+        def write(self, row):
+            events.append(row.step)
+
+        def flush(self):
+            events.append("flush")
+
+    def ruin_once(output):
+        output["total"] = math.nan if output["total"] == 45 else 0
+
+    events, actions = [], [ruin_once, ol.actions.RollbackOnNonFinite()]
+    controller_for(
+        Counter(), tmp_path, train_actions=actions, summary_writers=[Collecting()]
+    ).train(10)
+    assert events[:7] == [("start", 0, 10), "flush", 5, ("start", 0, 10), 0, "flush", 5]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,128 @@
+"""The bytes of a TensorBoard event file: `Event` protocol buffers in TFRecord frames.
+
+tensorboardX cannot make them for us. Importing any part of it takes seconds and loads torch, whose
+generator would then join the checkpoints of a run that has no use for it.
+"""
+
+import functools
+import math
+import mmap
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orbit_lite._histogram import Histogram
+
+# An event's fields `wall_time` and `step` come first, then one of these.
+_FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
+_STATUS_START = b"\x08\x01"
+# A frame's length and its checksum, then the key and the value of `wall_time`, and `step`'s key.
+_FRAME_HEAD = struct.Struct("<Q4xxdx")
+_FLOAT32_MAX = 3.4028234663852886e38
+# From the middle of a Histogram's bucket to its edges. Neighbours overlap a little.
+_HALF_BUCKET = 1.045
+# TensorBoard draws nothing for a bucket without width, so that of zero gets the least.
+_NEAR_ZERO = 2.0**-130
+
+
+def header(wall_time: float, step: int) -> bytes:
+    """Begins a file whose events are of `step` or later."""
+    version = _event(wall_time, 0, _FILE_VERSION, b"brain.Event:2")
+    return version + restart(wall_time, step)
+
+
+def restart(wall_time: float, step: int) -> bytes:
+    """Makes a reader forget what it has of `step` and later. One reader ignores a run's first."""
+    return _event(wall_time, step, _SESSION_LOG, _STATUS_START)
+
+
+def summary(wall_time: float, step: int, values: Mapping[str, Any]) -> bytes:
+    """`values` holds numbers and Histograms."""
+    body = b"".join([_nested(1, _value(tag, value)) for tag, value in values.items()])
+    return _event(wall_time, step, _SUMMARY, body)
+
+
+def summaries_in(path: Path) -> Iterator[tuple[int, int, float]]:
+    """The offset, step and wall time of each whole summary in a file that was written here."""
+    if not path.stat().st_size:
+        return
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        offset, size = 0, len(data)
+        while offset + _FRAME_HEAD.size <= size:
+            length, wall_time = _FRAME_HEAD.unpack_from(data, offset)
+            end = offset + length + 16
+            if not length or end > size:  # A kill has torn it, or a power cut left zeros.
+                return
+            position, step, shift = offset + _FRAME_HEAD.size, 0, 0
+            while position < end - 2 and data[position] > 127:
+                step |= (data[position] & 127) << shift
+                position, shift = position + 1, shift + 7
+            if position < end - 1 and data[position + 1] >> 3 == _SUMMARY:
+                yield offset, step | data[position] << shift, wall_time
+            offset = end
+
+
+def _value(tag: str, value: Any) -> bytes:
+    name = _nested(1, tag.encode(errors="backslashreplace"))
+    if isinstance(value, Histogram):
+        return name + _nested(5, _histogram(value))
+    if abs(value) > _FLOAT32_MAX:
+        value = math.inf if value > 0 else -math.inf
+    return name + struct.pack("<Bf", 2 << 3 | 5, value)
+
+
+def _histogram(histogram: Histogram) -> bytes:
+    """TensorBoard's buckets have upper limits alone, so an empty one fills each gap."""
+    if not histogram.num:
+        return b""
+    low, high = histogram.min, histogram.max
+    limits: list[float] = []
+    counts: list[int] = []
+    for middle, count in histogram.buckets:
+        edges = (middle / _HALF_BUCKET, middle * _HALF_BUCKET)
+        left, right = sorted(edges) if middle else (-_NEAR_ZERO, _NEAR_ZERO)
+        if limits and left > limits[-1]:
+            limits.append(left)
+            counts.append(0)
+        limits.append(right)
+        counts.append(count)
+    limits[0], limits[-1] = max(limits[0], low), high
+    totals = (low, high, histogram.num, histogram.sum, histogram.sum_squares)
+    fields = [struct.pack("<Bd", number << 3 | 1, total) for number, total in enumerate(totals, 1)]
+    doubles = struct.Struct(f"<{len(limits)}d")
+    return b"".join([*fields, _nested(6, doubles.pack(*limits)), _nested(7, doubles.pack(*counts))])
+
+
+def _event(wall_time: float, step: int, field: int, body: bytes) -> bytes:
+    event = (
+        struct.pack("<BdB", 1 << 3 | 1, wall_time, 2 << 3) + _varint(step) + _nested(field, body)
+    )
+    length = struct.pack("<Q", len(event))
+    return length + _checksum(length) + event + _checksum(event)
+
+
+def _nested(field: int, body: bytes) -> bytes:
+    return _varint(field << 3 | 2) + _varint(len(body)) + body
+
+
+@functools.lru_cache(maxsize=256)
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _checksum(data: bytes) -> bytes:
+    """CRC-32C, which the standard library lacks, rotated and offset as TFRecord has it."""
+    crc, table = 0xFFFFFFFF, _crc_table()
+    for byte in data:
+        crc = table[(crc & 255) ^ byte] ^ (crc >> 8)
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+@functools.cache
+def _crc_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [entry >> 1 ^ 0x82F63B78 * (entry & 1) for entry in table]
+    return table
