@@ -76,7 +76,8 @@ class Archive:
             self._unverified = {self._zip.getinfo(f"{name}.npy") for name in self._dtypes}
             self._unverified.update(m for m in self._zip.infolist() if m.filename != MANIFEST)
             self.result = SavedValue(self, manifest["result"])
-            self.root = self._link(manifest["nodes"])
+            self._nodes: list[Any] = manifest["nodes"]
+            self.root = self._link(self._nodes)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -139,6 +140,13 @@ class Archive:
                 with self._zip.open(self._unverified.pop()) as member:
                     while member.read(CHUNK_BYTES):
                         pass
+
+    def verify_manifest(self) -> None:
+        """Checks that every value can be decoded, with headers in the place of the arrays."""
+        values = [node["value"] for node in self._nodes if "group" not in node]
+        with self.reading():
+            for encoded in [self.result.encoded, *values]:
+                _encoding.decode(encoded, None, lambda name, *_: self.read_header(name))
 
     def has_member(self, name: str) -> bool:
         return name in self._zip.namelist()

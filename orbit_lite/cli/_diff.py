@@ -1,6 +1,6 @@
 """`diff`: the values of two checkpoints, bit for bit, with one array of each in memory."""
 
-import os
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -57,7 +57,7 @@ def _row(path: str, difference: _Difference) -> list[str]:
 
 
 def _in_brief(distance: float) -> str:
-    return _terminal.shortened(str(distance), 15) if type(distance) is int else f"{distance:.3g}"
+    return _terminal.shortened(str(distance), 20) if type(distance) is int else f"{distance:.3g}"
 
 
 def _compare(a: Archive, b: Archive, ours: Leaf | None, theirs: Leaf | None) -> _Difference | None:
@@ -103,7 +103,8 @@ def _compare_plain(ours: object, theirs: object) -> _Difference | None:
 def _change(old: object, new: object) -> str:
     """Long values are shown from just before the place where they part."""
     texts = [repr(old), repr(new)]
-    start = len(os.path.commonprefix(texts)) - 10
+    pairs = enumerate(itertools.zip_longest(*texts))
+    start = next((place for place, (x, y) in pairs if x != y), 0) - 10
     if start > 3 and max(map(len, texts)) > _LONGEST_VALUE:
         texts = [f"...{text[start:]}" for text in texts]
     cut = (t if len(t) <= _LONGEST_VALUE else f"{t[: _LONGEST_VALUE - 3]}..." for t in texts)

@@ -1,6 +1,7 @@
 """Drawing, without pyplot, so that no display is needed."""
 
 import io
+import logging
 import math
 import warnings
 from typing import Any
@@ -19,13 +20,17 @@ _PANEL_INCHES = (4.6, 3.1)
 _LETTERS_PER_PANEL = 44
 _GREY = "#444444"
 _STYLE = {
-    "axes.formatter.useoffset": False,
+    "axes.axisbelow": True,
     "axes.edgecolor": "#999999",
+    "axes.formatter.min_exponent": 4,
+    "axes.formatter.useoffset": False,
     "axes.grid": True,
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
+    "figure.constrained_layout.h_pad": 0.08,
+    "figure.constrained_layout.w_pad": 0.12,
     "font.size": 9,
     "grid.color": "#e8e8e8",
     "savefig.dpi": 150,
@@ -37,6 +42,8 @@ _NON_FINITE = {"linestyle": "", "marker": "x", "markersize": 5}
 
 def render(panels: dict[str, list[Curve]], log: bool, file_format: str) -> tuple[bytes, list[str]]:
     """Returns the file's contents, and the characters that it has as escapes."""
+    # It would report each use of a font whose one weight is not called "normal".
+    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         curves = [curve for each in panels.values() for curve in each]
         looks = _Looks(curves)

@@ -106,22 +106,20 @@ def _look_in(folder: Path, found: Layout) -> list[Path]:
 
 
 def find_run(root: Path) -> Layout:
-    """One run. A deeper folder that has checkpoints or training rows again is another run."""
+    """One run. What the folder has itself, a subfolder can have only as another run."""
     found = find_all(root)
     trained = [path.parent for path in found.summaries if path.stem == "train"]
-    others = []
-    for homes in filter(None, [found.managed, trained]):
-        nearest = [home for home in homes if len(home.parts) == len(homes[0].parts)]
-        if nearest[1:]:
-            raise InvalidArgumentError(
-                f"{root} holds several runs: {some_of([found.name_of(h) for h in nearest])}. Pass "
-                "the folder of a run."
-            )
-        others += homes[1:]
+    others = [home for homes in (found.managed, trained) if root in homes for home in homes[1:]]
 
     def own(paths: list[Path]) -> list[Path]:
         return [path for path in paths if not any(map(path.is_relative_to, others))]
 
+    for homes in (own(trained), own(found.managed)):
+        if homes[1:]:
+            raise InvalidArgumentError(
+                f"{root} holds several runs: {some_of([found.name_of(h) for h in homes])}. Pass "
+                "the folder of a run."
+            )
     return Layout(root, own(found.managed), own(found.loose), own(found.summaries))
 
 

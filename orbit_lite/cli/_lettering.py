@@ -46,7 +46,7 @@ class Lettering:
 
 def _fits(font: Any) -> bool:
     # "Last Resort" has a box for every character.
-    return font.weight == 400 and font.style == "normal" and "Last Resort" not in font.name
+    return font.weight in (400, 500) and font.style == "normal" and "Last Resort" not in font.name
 
 
 def _not_in(font_path: str, chars: set[str]) -> set[str]:

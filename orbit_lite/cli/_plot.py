@@ -1,6 +1,7 @@
 """`plot`: which curves go in which panel."""
 
 import fnmatch
+import os
 from pathlib import Path
 
 from orbit_lite import _extras, _files
@@ -72,7 +73,7 @@ def _matches(metric: Metric, pattern: str) -> bool:
 
 def _labelled(runs: list[Path]) -> dict[str, Path]:
     """Names each run by as much of the end of its path as tells them all apart."""
-    by_parts = {run.resolve().parts: run for run in runs}
+    by_parts = {Path(os.path.realpath(run)).parts: run for run in runs}
     length = 1
     while len({parts[-length:] for parts in by_parts}) < len(by_parts):
         length += 1

@@ -56,6 +56,7 @@ def _judge(check: Callable[[Path], str], path: Path) -> str:
 def _check_checkpoint(path: Path) -> str:
     with open_checkpoint(path) as archive:
         archive.verify()
+        archive.verify_manifest()
         return _terminal.size(archive.size)
 
 

@@ -58,13 +58,15 @@ def _parse(line: str | bytes) -> tuple[int, dict[str, Any]] | None:
             values = {name: _decode(value) for name, value in values.items()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
-    return (row["step"], values) if type(row.get("step")) is int else None
+    step = row.get("step")
+    return (step, values) if type(step) is int and step.bit_length() < 64 else None
 
 
 def _bad_line(path: Path, number: int) -> DamagedFileError:
     return DamagedFileError(
         f"Line {number} of {path} is not a summary row, which is one JSON object in UTF-8 with a "
-        '"step" and "values". Mend or remove that line.'
+        'whole number as "step", and "values" that are numbers, lists, histograms, "NaN", '
+        '"Infinity" or "-Infinity". Mend or remove that line.'
     )
 
 
