@@ -1,43 +1,73 @@
 """What a pool and its workers send each other: calls one way, results and exceptions the other."""
 
-import contextlib
+import functools
+import io
 import pickle
 import traceback
+import weakref
 from typing import Any
 
 from orbit_lite import _extras
 from orbit_lite.errors import InvalidTypeError, WorkerError
+from orbit_lite.workers._exceptions import SentError, describe
+
+# The classes of this process that went to a worker by value, such as a notebook's.
+_sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-class RemoteTraceback(Exception):
-    """The cause of an exception that came from a worker. Its message is the traceback there."""
+@functools.cache
+def _cloudpickle() -> Any:
+    return _extras.require("cloudpickle", "workers", "A worker pool")
 
 
-def dumps(value: Any) -> bytes:
-    cloudpickle = _extras.require("cloudpickle", "workers", "A worker pool")
-    return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+@functools.cache
+def _call_pickler() -> Any:
+    base: Any = _cloudpickle().Pickler
+
+    class CallPickler(base):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            reduced = base.reducer_override(self, value)
+            if reduced is not NotImplemented and isinstance(value, type):
+                _sent_classes.add(value)
+            return reduced
+
+    return CallPickler
 
 
-def describe(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()
+class _ReplyUnpickler(pickle.Unpickler):
+    """Leaves our classes alone. cloudpickle would swap their methods for the worker's copies."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_class_setstate":
+            return lambda cls, state: cls if cls in _sent_classes else found(cls, state)
+        return found
+
+
+def _load_reply(reply: bytes) -> Any:
+    return _ReplyUnpickler(io.BytesIO(reply)).load()
 
 
 def pack_call(name: str, call: tuple[Any, ...]) -> bytes:
+    file = io.BytesIO()
+    pickler = _call_pickler()(file)
     try:
-        return dumps(call)
+        pickler.dump(call)
     except Exception as error:
         raise InvalidTypeError(
-            f"The arguments of {name} cannot be sent to a worker ({describe(error)}). Make open "
-            "files, locks and the like inside the worker."
+            f"The call of {name} cannot be sent to a worker ({describe(error)}). Look at its "
+            "arguments, and at the variables that functions and classes among them use. Make "
+            "open files, locks and the like inside the worker."
         ) from error
+    return file.getvalue()
 
 
 def pack_result(name: str, result: Any) -> bytes:
     try:
-        return dumps((result, None))
+        return _cloudpickle().dumps((result, None))  # type: ignore[no-any-return]
     except Exception as error:
         message = (
-            f"The result of {name}, of type {type(result).__name__}, cannot be sent back "
+            f"The result of `{name}`, of type {type(result).__name__}, cannot be sent back "
             f"({describe(error)}). Return data that can be pickled."
         )
         return pack_error(error, message)
@@ -45,15 +75,15 @@ def pack_result(name: str, result: Any) -> bytes:
 
 def pack_error(error: BaseException, message: str | None = None) -> bytes:
     """With a `message`, it arrives as a `WorkerError` and only its traceback is kept."""
-    forms = [] if message else [dumps(error)]
     text = "".join(traceback.format_exception(error)).rstrip()
-    return dumps((None, (forms, message or describe(error), text)))
+    sent = SentError(WorkerError(message) if message else error, text, _cloudpickle().dumps)
+    return pickle.dumps((None, sent))
 
 
 def unpack(name: str, reply: bytes) -> tuple[Any, BaseException | None]:
     """Returns the result and the exception, of which one is None."""
     try:
-        result, failure = pickle.loads(reply)
+        result, sent_error = _load_reply(reply)
     except BaseException as cause:
         error = WorkerError(
             f"The result of {name} cannot be unpickled in this process ({describe(cause)}). "
@@ -61,14 +91,4 @@ def unpack(name: str, reply: bytes) -> tuple[Any, BaseException | None]:
         )
         error.__cause__ = cause
         return None, error
-    return result, failure and _rebuild_error(*failure)
-
-
-def _rebuild_error(forms: list[bytes], message: str, text: str) -> BaseException:
-    error: BaseException = WorkerError(message)
-    for form in forms:
-        with contextlib.suppress(Exception):
-            error = pickle.loads(form)
-            break
-    error.__cause__ = RemoteTraceback(f"in a worker:\n{text}")
-    return error
+    return result, sent_error and sent_error.rebuild(_load_reply)

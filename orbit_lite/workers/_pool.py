@@ -1,15 +1,16 @@
 """The interface of a worker pool."""
 
 import concurrent.futures
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from orbit_lite import _arguments, _context, _extras
-from orbit_lite.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from orbit_lite import _arguments, _context
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
 from orbit_lite.workers import _messages
-from orbit_lite.workers._scheduler import Link, Scheduler, Task
+from orbit_lite.workers._link import Transport
+from orbit_lite.workers._scheduler import Scheduler
+from orbit_lite.workers._task import Task
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -19,12 +20,16 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+# A socket cannot wait much longer than this, which is 23 days.
+_LONGEST_TIMEOUT = 2e6
 
 
-def thread_limits() -> dict[str, str]:
+def thread_limits(threads: int | None, environment: Mapping[str, str]) -> dict[str, str]:
     """The variables for a worker. They ignore the worker count, since threads change rounding."""
-    default = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or "1"
-    return {name: os.environ.get(name) or default for name in _THREAD_VARIABLES}
+    if threads := _arguments.optional_count("threads_per_worker", threads):
+        return dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    default = environment.get("OMP_NUM_THREADS", "").partition(",")[0] or "1"
+    return {name: environment.get(name) or default for name in _THREAD_VARIABLES}
 
 
 class Pool(_context.Opaque):
@@ -32,7 +37,7 @@ class Pool(_context.Opaque):
 
     def __init__(
         self,
-        connect: Callable[[], Link],
+        transport: Transport,
         worker_class: Callable[..., Any],
         count: int,
         worker_args: Sequence[Any],
@@ -54,20 +59,16 @@ class Pool(_context.Opaque):
             raise InvalidArgumentError(
                 "`task_timeout` must be more than 0, or None for no limit, but is 0."
             )
+        if task_timeout is not None and task_timeout > _LONGEST_TIMEOUT:
+            task_timeout = None
         max_retries = _arguments.integer("max_retries", max_retries, minimum=0)
-        _extras.require("cloudpickle", "workers", "A worker pool")
         name = f"`{getattr(worker_class, '__name__', 'worker_class')}`"
         call = _messages.pack_call(name, (worker_class, tuple(worker_args), dict(worker_kwargs)))
-        self._process = os.getpid()
         self._scheduler = Scheduler(
-            connect, Task(name, call, None), self._count, task_timeout, max_retries
+            transport, Task(name, call, None), self._count, task_timeout, max_retries
         )
-        weakref.finalize(self, self._scheduler.retire)
-        try:
-            self._scheduler.start()
-        except BaseException:
-            self.close()
-            raise
+        self._scheduler.start()
+        weakref.finalize(self, self._scheduler.retire).atexit = False
 
     @property
     def count(self) -> int:
@@ -84,11 +85,6 @@ class Pool(_context.Opaque):
         """
         _arguments.instance("method_name", method_name, str)
         name = f"`{method_name}`"
-        if os.getpid() != self._process:
-            raise FailedPreconditionError(
-                f"Cannot submit {name} from a fork of the process that made the pool. Make "
-                "another pool in this process."
-            )
         task = Task(name, _messages.pack_call(name, (method_name, args, kwargs)), self)
         self._scheduler.submit(task)
         return task.future
@@ -98,8 +94,7 @@ class Pool(_context.Opaque):
 
         Queued tasks are cancelled, and running ones fail with `WorkerError`.
         """
-        if os.getpid() == self._process:
-            self._scheduler.close()
+        self._scheduler.close()
 
     def __enter__(self) -> Self:
         return self

@@ -4,96 +4,42 @@ Each worker has a thread here, which takes a task whenever the worker is idle an
 a large message, a slow start or a slow done-callback holds up that worker alone.
 """
 
+import atexit
 import collections
-import concurrent.futures
 import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, Protocol
 
 from orbit_lite import _context
 from orbit_lite.errors import FailedPreconditionError, TaskTimeoutError, WorkerError
 from orbit_lite.workers import _messages
+from orbit_lite.workers._exceptions import describe
+from orbit_lite.workers._link import Link, Transport, WorkerDied
+from orbit_lite.workers._task import Task
 
 _START_ATTEMPTS = 3
-# For each worker, how many deaths that it did not cause a task outlives beside its retries.
-_EXCUSES = 3
 _JOIN_SECONDS = 1.0
-
-
-class WorkerDied(Exception):
-    """The message says how. It is `excused` if a stop signal did it, or the task had not begun."""
-
-    def __init__(self, how: str, excused: bool) -> None:
-        super().__init__(how)
-        self.excused = excused
-
-
-class Link(Protocol):
-    """The way to one worker. Only `end` and `await_end` are called from other threads."""
-
-    def call(self, call: bytes, timeout: float | None) -> bytes:
-        """Returns the reply, or raises `WorkerDied` or `TimeoutError`."""
-
-    def end(self, gently: bool) -> None:
-        """Starts to end the worker and its children. Gently, it may first clean up."""
-
-    def await_end(self) -> None:
-        """Returns when they are gone."""
-
-    def release(self) -> None:
-        """Frees what `call` used."""
-
-
-class TaskFuture(concurrent.futures.Future[Any]):
-    def __init__(self) -> None:
-        super().__init__()
-        self._unclaimed = threading.Lock()
-
-    def claim(self) -> bool:
-        """Takes it out of the queued state, once. Returns whether this call set it running."""
-        return self._unclaimed.acquire(blocking=False) and self.set_running_or_notify_cancel()
-
-    def cancel(self) -> bool:
-        if not super().cancel():
-            return False
-        self.claim()  # `wait` and `as_completed` would not know until a worker came to it.
-        return True
-
-    def finish(self, result: Any, error: BaseException | None) -> None:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):  # Closing came first.
-            if error is None:
-                self.set_result(result)
-            else:
-                self.set_exception(error)
-
-
-class Task:
-    __slots__ = ("call", "deaths", "excuses", "future", "name", "pool")
-
-    def __init__(self, name: str, call: bytes, pool: object) -> None:
-        self.name = name
-        self.call = call
-        self.pool = pool  # A pool with work to do is not collected.
-        self.future = TaskFuture()
-        self.deaths = 0
-        self.excuses = 0
 
 
 class Scheduler:
     def __init__(
         self,
-        connect: Callable[[], Link],
+        transport: Transport,
         constructor: Task,
         count: int,
         task_timeout: float | None,
         max_retries: int,
     ) -> None:
-        self._connect = connect
+        self._process = os.getpid()
+        self._transport = contextlib.ExitStack()
+        self._transport_lock = threading.RLock()
+        self._connect = self._transport.enter_context(transport)
         self._constructor = constructor
         self._task_timeout = task_timeout
         self._max_retries = max_retries
+        # A task may meet each worker dead, and a stop signal or two, without using a retry.
+        self._max_excuses = count + 2
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._queue: collections.deque[Task] = collections.deque()
@@ -109,13 +55,23 @@ class Scheduler:
 
     def start(self) -> None:
         """Returns when one worker is ready."""
-        for thread in self._threads:
-            thread.start()
-        self._has_started.wait()
-        if self._failure:
-            raise self._failure_error()
+        atexit.register(self.close)
+        try:
+            for thread in self._threads:
+                thread.start()
+            self._has_started.wait()
+            if self._failure:
+                raise self._failure_error()
+        except BaseException:
+            self.close()
+            raise
 
     def submit(self, task: Task) -> None:
+        if os.getpid() != self._process:
+            raise FailedPreconditionError(
+                f"Cannot submit {task.name} from a fork of the process that made the pool. Make "
+                "another pool in this process."
+            )
         with self._lock:
             if self._failure:
                 raise self._failure_error()
@@ -127,12 +83,15 @@ class Scheduler:
             self._changed.notify()
 
     def retire(self) -> None:
-        """Lets idle threads end their workers. It does not wait, so a finalizer may call it."""
-        with self._lock:
-            self._is_closed = True
-            self._changed.notify_all()
+        """Leaves the closing to the threads. It does not wait, so a finalizer may call it."""
+        if os.getpid() == self._process:
+            with self._lock:
+                self._is_closed = True
+                self._changed.notify_all()
 
     def close(self, failure: BaseException | None = None) -> None:
+        if os.getpid() != self._process:
+            return
         with self._lock:
             if not self._is_closed:
                 self._failure = failure
@@ -140,13 +99,16 @@ class Scheduler:
             links = dict(self._links)
             tasks = [*filter(None, links.values()), *self._queue]
             self._queue.clear()
-        for link, task in links.items():
-            link.end(gently=task is None)
+            for link, task in links.items():
+                link.end(gently=task is None or task.future.done())
         for task in tasks:
             self._abandon(task)
         for link in links:
             link.await_end()
         self._has_started.set()
+        with self._transport_lock:
+            self._transport.close()
+        atexit.unregister(self.close)
         if threading.current_thread() not in self._threads:
             # A done-callback may be waiting for our caller, so there is a limit.
             deadline = time.monotonic() + _JOIN_SECONDS
@@ -164,52 +126,55 @@ class Scheduler:
             task.future.finish(None, error)
 
     def _failure_error(self) -> WorkerError:
+        assert self._failure is not None
         error = WorkerError(
-            f"The pool has failed, since it could not start a worker with {self._constructor.name}"
-            f": {_messages.describe(self._failure or Exception())}"
+            f"The pool has failed, since it cannot start a worker ({self._constructor.name}). "
+            f"{describe(self._failure)}"
         )
         error.__cause__ = self._failure
         return error
 
     def _keep_worker(self) -> None:
+        failure = None
         try:
-            while link := self._start_worker():
-                self._has_started.set()
-                while self._run_next(link):
-                    pass
+            failed_starts = 0
+            while link := self._open_link():
+                try:
+                    self._construct(link)
+                    failed_starts = 0
+                    while self._run_next(link):
+                        pass
+                except WorkerDied as death:
+                    failed_starts += 1
+                    if failed_starts == _START_ATTEMPTS:
+                        raise WorkerError(
+                            f"It died in each of {_START_ATTEMPTS} attempts, the last time {death}."
+                            " Look at what it printed, and try the constructor in this process."
+                        ) from None
+                finally:
+                    self._drop(link)
         except BaseException as error:
-            self.close(error)
+            failure = error
+        self.close(failure)
 
-    def _start_worker(self) -> Link | None:
-        """Returns a ready worker, or None if the pool is closed."""
-        for attempts_left in reversed(range(_START_ATTEMPTS)):
-            with self._lock:
-                if self._is_closed:
-                    break
-                link = self._connect()
-                self._links[link] = self._constructor
-            try:
-                _, error = _messages.unpack("a worker", link.call(self._constructor.call, None))
-            except WorkerDied as death:
-                self._drop(link)
-                if attempts_left:
-                    continue
-                raise WorkerError(
-                    f"It died in each of {_START_ATTEMPTS} attempts, the last time {death}. Look "
-                    "for its output above, and try the constructor in this process."
-                ) from None
-            except BaseException:
-                self._drop(link)
-                raise
-            if error is None:
-                return link
-            self._drop(link)
+    def _open_link(self) -> Link | None:
+        with self._lock:
+            if self._is_closed:
+                return None
+            link = self._connect()
+            self._links[link] = self._constructor
+            return link
+
+    def _construct(self, link: Link) -> None:
+        _, error = _messages.unpack("a worker", link.call(self._constructor.call, None))
+        if error is not None:
             raise error
-        return None
 
     def _take(self, link: Link) -> Task | None:
         with self._lock:
             self._links[link] = None
+            if not self._has_started.is_set():
+                self._has_started.set()
             while not self._is_closed:
                 if not self._queue:
                     self._changed.wait()
@@ -225,47 +190,50 @@ class Scheduler:
         """Runs one task. Returns whether the worker can take another."""
         task = self._take(link)
         if task is None:
-            self._drop(link, gently=True)
+            link.end(gently=True)
             return False
         try:
             reply = link.call(task.call, self._task_timeout)
         except WorkerDied as death:
             self._retry(task, death)
-            self._drop(link)
             return False
         except TimeoutError:
-            self._drop(link)
+            link.end(gently=False)
+            link.await_end()
             error = TaskTimeoutError(
                 f"{task.name} ran for more than task_timeout={self._task_timeout:g} seconds, and "
                 "was killed with its child processes. If it needs longer, raise `task_timeout`."
             )
             task.future.finish(None, error)
             return False
+        except Exception as error:
+            self.close(error)
+            return False
         task.future.finish(*_messages.unpack(task.name, reply))
         return True
 
     def _retry(self, task: Task, death: WorkerDied) -> None:
-        if death.excused and task.excuses < _EXCUSES * len(self._threads):
+        if self._is_closed:
+            self._abandon(task)
+            return
+        if death.excused and task.excuses < self._max_excuses:
             task.excuses += 1
         else:
             task.deaths += 1
-        with self._lock:
-            if self._is_closed:
-                return
-            if task.deaths <= self._max_retries:
-                self._queue.appendleft(task)
-                self._changed.notify()
-        if task.deaths <= self._max_retries:
-            _context.logger.warning("A worker died %s. Running %s again.", death, task.name)
-        else:
+        if task.deaths > self._max_retries:
             error = WorkerError(
                 f"The worker that ran {task.name} died {death}, and no retry is left "
                 f"(max_retries={self._max_retries}). Look for a crash or a lack of memory."
             )
             task.future.finish(None, error)
+            return
+        _context.logger.warning("A worker died %s. Running %s on another.", death, task.name)
+        with self._lock:  # If closing has come first, it has found the task on its link.
+            self._queue.appendleft(task)
+            self._changed.notify()
 
-    def _drop(self, link: Link, gently: bool = False) -> None:
-        link.end(gently)
+    def _drop(self, link: Link) -> None:
+        link.end(gently=False)
         link.await_end()
         link.release()
         with self._lock:

@@ -1,4 +1,4 @@
-"""Starts a program on several processes."""
+"""Starts a program on several processes, or one that starts Ray."""
 
 import os
 import subprocess
@@ -15,10 +15,14 @@ def launch(engine, count, *arguments, **options):
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count]
         command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
         command += ["--local-addr", "127.0.0.1"]
+    return launch_offline(*command, *arguments, **options)
+
+
+def launch_offline(*command, **options):
     if sys.platform == "linux" and os.geteuid() == 0:
-        command.insert(0, ROOT / ".ci" / "loopback")
+        command = [ROOT / ".ci" / "loopback", *command]
     return subprocess.Popen(
-        [*map(str, command + list(arguments))],
+        [*map(str, command)],
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
         cwd=ROOT,
         env={**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},

@@ -1,0 +1,41 @@
+"""A submitted call, and its future."""
+
+import concurrent.futures
+import contextlib
+import threading
+from typing import Any
+
+
+class TaskFuture(concurrent.futures.Future[Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._unclaimed = threading.Lock()
+
+    def claim(self) -> bool:
+        """Takes it out of the queued state, once. Returns whether this call set it running."""
+        return self._unclaimed.acquire(blocking=False) and self.set_running_or_notify_cancel()
+
+    def cancel(self) -> bool:
+        if not super().cancel():
+            return False
+        self.claim()  # `wait` and `as_completed` would not know until a worker came to it.
+        return True
+
+    def finish(self, result: Any, error: BaseException | None) -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):  # Closing came first.
+            if error is None:
+                self.set_result(result)
+            else:
+                self.set_exception(error)
+
+
+class Task:
+    __slots__ = ("call", "deaths", "excuses", "future", "name", "pool")
+
+    def __init__(self, name: str, call: bytes, pool: object) -> None:
+        self.name = name
+        self.call = call
+        self.pool = pool  # A pool with work to do is not collected.
+        self.future = TaskFuture()
+        self.deaths = 0
+        self.excuses = 0
