@@ -20,7 +20,7 @@ def plot(runs: list[Path], output: Path, patterns: list[str], log: bool) -> int:
     if file_format not in _FORMATS:
         raise InvalidArgumentError(f"Cannot write {output}: it must end in .png, .svg or .pdf.")
     panels = _panels(runs, patterns)
-    _extras.require("matplotlib", "plot", "orbit-lite plot")
+    _extras.require("matplotlib", "plot", "Plotting")
     from orbit_lite.cli._figure import render
 
     drawn = dict(list(panels.items())[:_MAX_PANELS])
