@@ -132,6 +132,7 @@ def _use_log_scale(axes: Any, curves: list[Curve]) -> None:
         return
     if values.min() > 0:
         axes.set_yscale("log")
+        axes.grid(axis="y", which="minor", linewidth=0.4)
         return
     sizes = abs(values[values != 0])
     least = max(sizes.min(), sizes.max() * 1e-8, 1e-100)
