@@ -4,6 +4,7 @@ Pickle calls the class with `args`, which fails or garbles the message when `__i
 something else, and it gives up on a whole exception for one attribute. So the parts travel too.
 """
 
+import builtins
 import contextlib
 import reprlib
 import traceback
@@ -29,7 +30,7 @@ def _attempt(function: Callable[[Any], Any], value: Any, default: Any = None) ->
 
 
 def _built_in_base(cls: type) -> Any:
-    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    return next(base for base in cls.__mro__ if getattr(builtins, base.__name__, None) is base)
 
 
 class SentError:
@@ -37,7 +38,7 @@ class SentError:
 
     def __init__(self, error: BaseException, text: str, dumps: Callable[[Any], bytes]) -> None:
         def pack(value: Any) -> tuple[bytes | None, str]:
-            return _attempt(dumps, value), reprlib.repr(value)
+            return _attempt(dumps, value), _attempt(reprlib.repr, value, "...")
 
         _, args, *state = _built_in_base(type(error)).__reduce__(error)
         classes = [cls for cls in type(error).__mro__ if issubclass(cls, Exception)]

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -16,6 +17,8 @@ class Host:
     """The first call that it is given makes the object. The others go to the object's methods."""
 
     def __init__(self) -> None:
+        self._process = os.getpid()
+        self._fork_exit_code = 1
         self._worker: Any = None
         self._answer: Callable[[], bytes] = bytes
 
@@ -31,11 +34,14 @@ class Host:
             self._answer = functools.partial(_messages.pack_error, error, message)
 
     def run(self) -> bytes:
-        answer, self._answer = self._answer, bytes
+        answer, self._answer, self._fork_exit_code = self._answer, bytes, 1
         reply = answer()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):  # The task may have closed or replaced it.
                 stream.flush()
+        if os.getpid() != self._process:
+            # A fork has left the task without `os._exit`. Its reply would pass for the next one.
+            os._exit(self._fork_exit_code)
         return reply
 
     def release(self) -> None:
@@ -51,6 +57,8 @@ class Host:
         except Exception as error:
             return _messages.pack_error(error)
         except BaseException as error:
+            if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+                self._fork_exit_code = error.code or 0
             # Raised again by `Future.result`, it would end the user's program without a word.
             message = (
                 f"The worker's code raised {error!r}, which would end a program. Return a value, "

@@ -1,4 +1,4 @@
-"""What only the local pool does."""
+"""What only the local pool does, and missing extras."""
 
 import ast
 import concurrent.futures
@@ -12,7 +12,7 @@ import threading
 import pytest
 
 from orbit_lite.errors import MissingExtraError, WorkerError
-from orbit_lite.workers import LocalWorkerPool, _messages
+from orbit_lite.workers import LocalWorkerPool, RayWorkerPool, _local, _messages
 from tests.helpers import finish, run_python, saved_steps, start_python
 from tests.programs.pool_tasks import (
     PATIENCE,
@@ -94,6 +94,18 @@ def test_a_fork_of_a_worker_can_be_terminated():
         assert pool.submit("run", terminate_a_fork).result(PATIENCE) == (True, -signal.SIGTERM)
 
 
+def test_a_fork_that_leaves_its_task_exits_and_sends_no_reply():
+    def exit_code_of_fork(leave):
+        if not (fork := os.fork()):
+            return leave()
+        return os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
+
+    with LocalWorkerPool(Worker, 1) as pool:
+        ways = [lambda: sys.exit(5), sys.exit, lambda: 1 / 0, lambda: "falls through"]
+        futures = [pool.submit("run", exit_code_of_fork, way) for way in ways]
+        assert [future.result(PATIENCE) for future in futures] == [5, 0, 1, 1]
+
+
 def test_a_death_is_described_and_a_task_that_keeps_asking_for_a_stop_ends(tmp_path):
     def stop_with_child():
         note(tmp_path / "log")
@@ -142,7 +154,8 @@ def test_a_task_that_kills_its_group_and_the_warden_is_retried(tmp_path):
     until(lambda: not alive([worker]))
 
 
-def test_when_close_returns_no_process_thread_or_descriptor_is_left(tmp_path):
+def test_when_close_returns_no_process_thread_or_descriptor_is_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(_local, "CLEAN_UP_SECONDS", 0.2)
     threads, descriptors = set(threading.enumerate()), set(os.listdir("/dev/fd"))
     with LocalWorkerPool(Worker, 2) as pool:
         pool.submit("run", hang_with_family, tmp_path / "log")
@@ -226,3 +239,9 @@ def test_without_cloudpickle_the_error_names_the_extra(monkeypatch):
     _messages._call_pickler.cache_clear()
     with pytest.raises(MissingExtraError, match=r"\[workers\]"):
         LocalWorkerPool(Worker, 1)
+
+
+def test_without_ray_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(MissingExtraError, match=r"\[ray\]"):
+        RayWorkerPool(Worker, 1)
