@@ -70,7 +70,7 @@ class Bar:
         """Has as many of the metrics as fit, each of them whole."""
         from tqdm.utils import disp_len, disp_trim
 
-        room = self._columns() - 1
+        room = self._columns() - len("^C")  # What a terminal echoes must not wrap the line.
         forms = _WITH_TOTAL if meter.total else _WITHOUT_TOTAL
         # An evaluation must not be taken for the training, however narrow the line.
         forms = [form for form in forms if "{desc}" in form or meter.label == "train"]

@@ -261,7 +261,7 @@ def test_the_bar_fits_any_width_with_as_many_whole_metrics_as_there_is_room_for(
             (140, r"total 45, eval/loss 10, 学\x1b[2J 0.125, accuracy 0.5"),
             (68, "step/s] total 45, eval/loss 10"),
             (45, "step/s] total 45"),
-            (9, "12/20 [?"),
+            (10, "12/20 [?"),
         ]:
             screen.resize(columns)
             seen.append(screen.wait_until(functools.partial(fits, columns, ending)))
@@ -355,25 +355,48 @@ def test_a_missing_stderr_does_not_end_a_run(tmp_path, monkeypatch, capsys, stre
     assert (saved_steps(tmp_path), capsys.readouterr().out) == ([12], "")
 
 
-FORKING = """
-import multiprocessing, sys, threading, warnings
+PREAMBLE = """
+import io, multiprocessing, os, signal, sys, threading, warnings
 import orbit_lite as ol
-from orbit_lite.summary import _progress
 from tests.helpers import Counter
 
-_progress._TICK_SECONDS = 1e-5
 warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+"""
 
+WITHOUT_A_READER = """
 def fork(step):
     if step == 1:
         print(flush=True)
         sys.stdin.readline()
-    if step > 5:
-        child = multiprocessing.get_context("fork").Process(target=sys.stderr.flush)
-        child.start()
-        child.join()
+    if step == 7:  # This flushes stderr, as a DataLoader's start does.
+        multiprocessing.get_context("fork").Process().start()
 
-ol.Controller(trainer=Counter(on_step=fork), steps_per_loop=5).train(40)
+ol.Controller(trainer=Counter(on_step=fork), steps_per_loop=5).train(9)
+print("Finished")
+"""
+
+IN_MID_WRITE = """
+class Slow(io.FileIO):
+    def write(self, data):
+        if threading.current_thread() is not threading.main_thread():
+            writing.set()
+            forking.wait()
+        return super().write(data)
+
+def fork_in_mid_write(step):
+    if step == 7:
+        writing.wait()
+        os.register_at_fork(before=forking.set)
+        if not os.fork():
+            signal.alarm(60)
+            print("From the child", file=sys.stderr, flush=True)
+            os._exit(0)
+        print(os.wait()[1])
+
+writing, forking = threading.Event(), threading.Event()
+sys.stderr = io.TextIOWrapper(io.BufferedWriter(Slow(2, "w", closefd=False)))
+trainer = Counter(on_step=fork_in_mid_write)
+ol.Controller(trainer=trainer, steps_per_loop=9).train(9)
 multiprocessing.set_start_method("spawn")  # tqdm's own lock would have settled it.
 print(threading.active_count())
 """
@@ -382,20 +405,21 @@ print(threading.active_count())
 @needs_tqdm
 def test_a_child_that_is_forked_while_the_bar_is_drawn_does_not_hang(screen_of):
     screen = screen_of(80)
-    process = start_python("-c", FORKING, stderr=screen.stream, stdin=subprocess.DEVNULL)
-    assert finish(process)[0] == "\n1\n"
-    assert " 40/40 " in screen.lines()[-1]
+    process = start_python("-c", PREAMBLE + IN_MID_WRITE, stderr=screen.stream)
+    assert finish(process)[0] == "0\n1\n"
+    assert " 9/9 " in screen.lines()[-1]
 
 
 @pytest.mark.parametrize("opener", [os.pipe, pty.openpty], ids=["pipe", "terminal"])
-def test_a_run_finishes_after_the_reader_of_its_stderr_has_gone(opener):
+def test_a_run_finishes_after_the_reader_of_its_stderr_has_gone(opener, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # The buffer is what fails again.
     reading, writing = opener()
-    program = FORKING.replace("train(40)", "train(7)")
+    program = PREAMBLE + WITHOUT_A_READER
     process = start_python("-c", program, stderr=writing, stdin=subprocess.PIPE)
     process.stdout.readline()
     os.close(reading)
     os.close(writing)
-    assert finish(process)[0] == "1\n"
+    assert finish(process)[0] == "Finished\n"
 
 
 @needs_tqdm
