@@ -28,11 +28,14 @@ def as_weights(name: str, value: Any) -> Array:
         weights = _arrays.to_numpy(value)
     except ValueError:  # Arrays of several shapes.
         weights = np.empty(0, object)
-    if not np.issubdtype(weights.dtype, np.floating):
-        found = _nest.describe(value) if weights.dtype.hasobject else f"of dtype {weights.dtype}"
+    framework = _arrays.of(value)
+    # A bfloat16 tensor has come out as float32.
+    dtype = weights.dtype.name if framework is None else framework.dtype_name(value)
+    if dtype not in ("float16", "float32", "float64"):
+        found = _nest.describe(value) if weights.dtype.hasobject else f"of dtype {dtype}"
         raise InvalidTypeError(
-            f"`{name}` must be one array of floats, but is {found}. Pass floats, as in "
-            "np.zeros(3), and let the reward round them or split them up."
+            f"`{name}` must be one array of floats, but is {found}. Pass float16, float32 or "
+            "float64, as in np.zeros(3), and let the reward convert them or split them up."
         )
     if not weights.size or not np.isfinite(weights).all():
         found = "has a NaN or an infinity" if weights.size else "is empty"

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import math
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from orbit_lite._arrays import Array
 from orbit_lite._context import logger
+from orbit_lite.errors import FailedPreconditionError
 from orbit_lite.es._generation import Generation
 
 
@@ -17,7 +19,8 @@ class PolicySaver:
         self._save = save
         self._saves_best = saves_best
         self._best_reward = -math.inf
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "orbit_lite-policy-saver")
+        self._thread_name = f"orbit_lite-policy-saver-{id(self)}"
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, self._thread_name)
         self._pending: list[concurrent.futures.Future[None]] = []
 
     def begin(self, number: int, weights: Array, generation: Generation, rewards: Array) -> None:
@@ -36,6 +39,11 @@ class PolicySaver:
 
     def flush(self) -> None:
         """Waits for every save, and raises the first error."""
+        if threading.current_thread().name.startswith(self._thread_name):
+            raise FailedPreconditionError(
+                "`policy_saver_fn` asked for its learner's state or a flush, and so would wait for "
+                "itself. Let it save only the weights that it is given."
+            )
         concurrent.futures.wait(self._pending)
         finished, self._pending = self._pending, []
         for future in finished:

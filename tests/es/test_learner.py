@@ -92,6 +92,13 @@ def test_weights_keep_their_dtype_and_shape(dtype, shape):
     assert seen == {(np.ndarray, np.dtype(dtype), shape)}
 
 
+def test_a_tensor_keeps_its_dtype_or_is_refused():
+    torch = pytest.importorskip("torch")
+    assert learner_for(weights=torch.zeros(3, requires_grad=True)).weights.value.dtype == np.float32
+    with pytest.raises(ol.errors.InvalidTypeError, match="bfloat16"):
+        learner_for(weights=torch.zeros(3, dtype=torch.bfloat16))
+
+
 def test_the_layout_of_the_weights_does_not_matter():
     weights = np.arange(6.0).reshape(2, 3)
     assert np.array_equal(calls_of(1, np.asfortranarray(weights)), calls_of(1, weights))

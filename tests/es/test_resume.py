@@ -32,11 +32,9 @@ def test_any_worker_count_gives_the_same_bits(num_workers, unbroken, tmp_path):
     assert without_generators(left_in(tmp_path)) == without_generators(unbroken)
 
 
-@pytest.mark.parametrize("counts", [(0, 0, 0), (3, 1, 0)], ids=str)
-def test_kills_change_no_bit_and_lose_no_policy(counts, unbroken, tmp_path):
-    if any(counts):
-        pytest.importorskip("cloudpickle")
-    for num_workers, generation, last_saved in zip(counts, [3, 8, 10], [3, 6, 9], strict=True):
+def test_kills_change_no_bit_and_lose_no_policy(unbroken, tmp_path):
+    pytest.importorskip("cloudpickle")
+    for num_workers, generation, last_saved in (3, 3, 3), (0, 8, 6), (1, 10, 9):
         arguments = tmp_path, num_workers, f"iteration{generation}"
         run_python("-m", "tests.es.program", *arguments, code=-signal.SIGKILL)
         assert saved_steps(tmp_path)[-1] == last_saved

@@ -107,6 +107,12 @@ def test_an_error_of_the_saver_is_raised_once(wait, caplog):
     learner.flush_models()
 
 
+def test_a_saver_that_would_wait_for_itself_is_an_error():
+    learner = learner_for(saver=lambda *_: learner.state_dict())
+    with pytest.raises(ol.errors.FailedPreconditionError, match="wait for itself"):
+        learner.train(1)
+
+
 def pause_in_first_generation(folder, saver):
     def reward(weights):
         signal.raise_signal(signal.SIGTERM)

@@ -12,11 +12,11 @@ pytestmark = pytest.mark.skipif(
     sys.platform == "darwin" or not shutil.which("gcc"), reason="no GCC"
 )
 
-# Helpers of many sizes, so that -O2 copies some into their callers and each limit matters.
+# Helpers near the size up to which -O2 copies them into their callers.
 SOURCE = "int sink(int);\n" + "".join(
     f"static inline int helper{n}(int a) {{ return {'sink(a + ' * n}1{')' * n}; }}\n"
     f"int caller{n}(int a) {{ return helper{n}(a) ^ helper{n}(a * 3) ^ helper{n}(a * 7); }}\n"
-    for n in (4, 8, 12, 16)
+    for n in (8, 12)
 )
 
 
