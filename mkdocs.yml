@@ -37,6 +37,7 @@ nav:
       - pytorch.md
       - jax.md
       - recipes.md
+      - mlflow.md
       - switching.md
   - Parts:
       - runners.md
@@ -46,6 +47,7 @@ nav:
       - checkpoints.md
       - actions.md
       - summaries.md
+      - watching.md
       - cli.md
       - data.md
       - data-speed.md

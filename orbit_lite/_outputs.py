@@ -12,6 +12,11 @@ from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, StateMisma
 from orbit_lite.variable import Variable
 
 
+def is_timing(name: str) -> bool:
+    """Whether it names one of the values that a controller adds, which differ from run to run."""
+    return name.rpartition("/")[2] in ("steps_per_second", "input_wait_fraction")
+
+
 def as_output(returned: Any, source: str) -> dict[str, Any]:
     """Returns what a hook gave as a new dict, with its arrays copied to the host."""
     if returned is None:

@@ -1,3 +1,4 @@
+import importlib.util
 import re
 
 import pytest
@@ -14,8 +15,10 @@ def code_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
     code = code_of(page)
-    for framework in re.findall(r"^import (torch|jax|optax)", code, re.M):
-        pytest.importorskip(framework)
+    needed = re.findall(r"^import (\w+)", code, re.M)
+    needed += ["cloudpickle", "threadpoolctl"] if re.search("WorkerPool|num_workers", code) else []
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        pytest.skip(f"needs {missing}")
     (tmp_path / "page.py").write_text(code)
     run_python("page.py", cwd=tmp_path)
 

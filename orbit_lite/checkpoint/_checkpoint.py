@@ -108,12 +108,12 @@ def load(path: _files.PathLike) -> dict[str, Any]:
     with open_checkpoint(_files.as_path("path", path)) as archive:
         arrays: dict[Any, Any] = {}
         return {
-            name: archive.decode(value.encoded, None, _as_numpy, arrays)
-            for name, value in _paths(archive)
+            name: archive.decode(value.encoded, None, as_numpy, arrays)
+            for name, value in values_by_path(archive)
         }
 
 
-def _paths(archive: Archive) -> list[tuple[str, SavedValue]]:
+def values_by_path(archive: Archive) -> list[tuple[str, SavedValue]]:
     found: list[tuple[str, SavedValue]] = []
     stack: list[tuple[str, SavedGroup | SavedValue, tuple[Any, ...]]] = [("", archive.root, ())]
     for _ in range(_MAX_PATHS):
@@ -136,7 +136,7 @@ def _paths(archive: Archive) -> list[tuple[str, SavedValue]]:
     )
 
 
-def _as_numpy(bits: _arrays.Array, dtype_name: str, form: str, like: Any) -> Any:
+def as_numpy(bits: _arrays.Array, dtype_name: str, form: str, like: Any) -> Any:
     if dtype_name != "bfloat16":
         return bits
     widened = bits.astype(np.uint32)

@@ -75,7 +75,7 @@ class Encoder:
         return {"type": name if name in _MAPPINGS else "dict", "keys": keys, "items": items}
 
     def _array(self, array: Any, path: _nest.Path, form: str) -> Any:
-        framework = _arrays.of(array) or _arrays.NUMPY
+        framework = _arrays.owner(array)
         if isinstance(array, np.ndarray) and (array.dtype.hasobject or hasattr(array, "mask")):
             raise _unsaveable(path, "it is a masked or object array. Use a plain dtype")
         try:

@@ -15,6 +15,8 @@ from orbit_lite.errors import InvalidTypeError, UnsupportedFileError
 FORMAT = 1
 STATE_FILE = "state.npz"
 MANIFEST = "manifest.json"
+# A further member, in the copy of the best checkpoint that `evaluate_continuously` keeps.
+SCORE = "score.json"
 MAX_MANIFEST_BYTES = 128 * 2**20
 RESERVED = "_controller"
 CHUNK_BYTES = 2**20

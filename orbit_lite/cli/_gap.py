@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from orbit_lite import _arrays
-from orbit_lite.checkpoint._checkpoint import _as_numpy
+from orbit_lite.checkpoint._checkpoint import as_numpy
 
 _CHUNK = 2**16  # Elements. All that is worked out in between is of this size.
 
@@ -24,7 +24,7 @@ class Stored(NamedTuple):
         return is_own and _arrays.category(self.dtype) is not None
 
     def numbers(self, bits: _arrays.Array) -> Any:
-        return _as_numpy(bits, self.dtype, "numpy", None)
+        return as_numpy(bits, self.dtype, "numpy", None)
 
 
 @attrs.define

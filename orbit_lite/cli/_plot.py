@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 
 from orbit_lite import _extras, _files
+from orbit_lite._outputs import is_timing
 from orbit_lite.cli import _terminal
 from orbit_lite.cli._curves import Curve, curve_of
 from orbit_lite.cli._layout import Metric, find_run
 from orbit_lite.errors import InvalidArgumentError
 
 _FORMATS = ("png", "svg", "pdf")
-_TIMINGS = ("steps_per_second", "input_wait_fraction")
 _MAX_PANELS = 36
 
 
@@ -60,7 +60,7 @@ def _panels(runs: list[Path], patterns: list[str]) -> dict[str, list[Curve]]:
         raise InvalidArgumentError(
             f"No metric matches '{missed[0]}'. There are {_terminal.some_of(list(names))}."
         )
-    untimed = {name: panels[name] for name in panels if name.rpartition("/")[2] not in _TIMINGS}
+    untimed = {name: panels[name] for name in panels if not is_timing(name)}
     panels = panels if patterns else untimed or panels
     # What was evaluated comes first, so that many in-step summaries do not crowd it out.
     return dict(sorted(panels.items(), key=lambda p: all(c.kind != "eval" for c in p[1])))

@@ -6,11 +6,11 @@ from typing import Any
 import attrs
 
 from orbit_lite._outputs import Objective
-from orbit_lite.checkpoint._checkpoint import _paths
+from orbit_lite.checkpoint._checkpoint import values_by_path
 from orbit_lite.checkpoint._reading import Archive, SavedValue
+from orbit_lite.checkpoint._writing import SCORE
 
 # The member in which `evaluate_continuously` scores its copy of the best checkpoint.
-_OWN_SCORE = "score.json"
 
 
 @attrs.frozen
@@ -24,11 +24,11 @@ class Notes:
 
     @classmethod
     def of(cls, archive: Archive) -> "Notes":
-        notes, is_best_copy = archive.notes, archive.has_member(_OWN_SCORE)
+        notes, is_best_copy = archive.notes, archive.has_member(SCORE)
         with archive.reading():
             score = notes.get("score")
             if is_best_copy:
-                score = json.loads(archive.read_member(_OWN_SCORE))
+                score = json.loads(archive.read_member(SCORE))
             if score is not None:
                 score = {**attrs.asdict(objective_of(score)), "value": float(score["value"])}
             step, replicas = (int(notes[k]) if k in notes else None for k in ("step", "replicas"))
@@ -53,7 +53,7 @@ class Leaf:
 def leaves_of(archive: Archive) -> dict[str, Leaf]:
     """The values by path. An object that is reached twice is the same `Leaf` at each path."""
     with archive.reading():
-        paths = dict(_paths(archive))
+        paths = dict(values_by_path(archive))
         leaves = {saved: _leaf(archive, saved) for saved in set(paths.values())}
     return {path: leaves[saved] for path, saved in paths.items()}
 

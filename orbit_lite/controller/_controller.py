@@ -152,6 +152,7 @@ class Controller(_context.Opaque):
         """Evaluates, runs the eval actions and writes the row, but saves no checkpoint."""
         _checks.require(self._run.evaluator, "an `evaluator`", "evaluate()")
         steps = _arguments.evaluation_steps("steps", steps)
+        self._store.notice_if_nothing_was_restored()
         output = {}  # Stays so if the time limit cuts the evaluation short.
         with self._call("evaluate()"):
             output = self._evaluate(steps)
@@ -243,8 +244,7 @@ class Controller(_context.Opaque):
                 self._pause.check()
                 self._train_one_loop(schedule)
             except RollbackRequest as request:
-                with self._reporter.starting_again(schedule.target):
-                    roll_back(request, self._run, self._store, self._reporter)
+                roll_back(request, self._run, self._store, self._reporter, schedule.target)
 
     def _train_one_loop(self, schedule: Schedule) -> None:
         run = self._run

@@ -15,14 +15,13 @@ from orbit_lite._context import logger
 from orbit_lite.checkpoint import CheckpointManager
 from orbit_lite.checkpoint._checkpoint import restore_graph
 from orbit_lite.checkpoint._reading import Archive, open_checkpoint
-from orbit_lite.checkpoint._writing import STATE_FILE, Contents
+from orbit_lite.checkpoint._writing import SCORE, STATE_FILE, Contents
 from orbit_lite.controller._pause import SignalsAndClock
 from orbit_lite.controller._reporting import Reporter
 from orbit_lite.controller._run_state import RunState
 from orbit_lite.errors import DamagedFileError, NotFoundError
 
 _POLL_SECONDS = 0.1
-_SCORE = "score.json"
 _HINT = "Use a new `eval_summary_dir`."
 
 
@@ -133,7 +132,7 @@ class Follower:
                     archive.file.seek(0)  # The path may have been pruned, but the file is open.
                     shutil.copyfileobj(archive.file, copy)
                 with zipfile.ZipFile(temporary, "a") as copy_as_zip:
-                    copy_as_zip.writestr(_SCORE, json.dumps(score) + "\n")
+                    copy_as_zip.writestr(SCORE, json.dumps(score) + "\n")
         self._load_best()
 
     def _load_best(self, up_to: float = math.inf) -> None:
@@ -141,13 +140,13 @@ class Follower:
         if objective is None or not (self._best / STATE_FILE).exists():
             return
         with open_checkpoint(self._best) as archive:
-            text = archive.read_member(_SCORE)
+            text = archive.read_member(SCORE)
         score = json.loads(text)
         counts = score["metric"] == objective.metric and score["step"] <= up_to
         self._best_value = float(score["value"]) if counts else None
         with (
-            _files.explained(f"write {self._best / _SCORE}"),
-            _files.replacing(self._best / _SCORE) as file,
+            _files.explained(f"write {self._best / SCORE}"),
+            _files.replacing(self._best / SCORE) as file,
         ):
             file.write(text)
 

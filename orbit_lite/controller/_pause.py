@@ -92,9 +92,10 @@ class SignalsAndClock(Pause):
             received, self._received = self._received, []
             self.armed = self._condition is not None or self._processes.size > 1
         if received:
+            first = received[0]
             raise (
-                KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
-            )
+                KeyboardInterrupt if first == signal.SIGINT else SystemExit(128 + first)
+            ) from None
 
     def _receive(self, number: int) -> None:
         if number == signal.SIGINT and number in self._received:
@@ -103,4 +104,4 @@ class SignalsAndClock(Pause):
         self.armed = True
         if number == signal.SIGINT:
             with contextlib.suppress(OSError):  # The handler may have interrupted `logging` itself.
-                os.write(2, b"Pausing. Interrupt again to stop at once, without saving.\n")
+                os.write(2, b"\nPausing. Interrupt again to stop at once, without saving.\n")

@@ -54,7 +54,6 @@ class Reporter:
         }
         # The event files come first, so that another writer's error leaves no hole in them.
         self._writers = [*self._events.values(), *self._writers, *filter(None, [self.display])]
-        self._after_setting_aside: Callable[[int], None] = lambda step: None
         self._left_out: set[tuple[Kind, str]] = set()
         self.sinks: dict[Kind, Sink | None] = {
             kind: Sink(kind, interval, self._write) if self._records(kind) else None
@@ -128,17 +127,6 @@ class Reporter:
         for kind, file in self._files.items():
             self._events[kind].cut_after(step)  # First, since the record can only add to them.
             file.set_aside_after(step)
-        self._after_setting_aside(step)
-
-    @contextlib.contextmanager
-    def starting_again(self, target: int | None) -> Iterator[None]:
-        """Surrounds a rollback. Writers must learn which rows are void before its save's flush."""
-        earlier = self._after_setting_aside
-        self._after_setting_aside = lambda step: self.start(step, target)
-        try:
-            yield
-        finally:
-            self._after_setting_aside = earlier
 
     def start(self, step: int, target: int | None) -> None:
         for writer in self._writers:
@@ -186,10 +174,10 @@ def _recordable(value: Any) -> Any:
     if _arrays.of(value) is None or np.prod(np.shape(value)) > MAX_RECORDED_ARRAY:
         return None
     array = _arrays.to_numpy(value)
-    rank = _arrays.category(array.dtype.name)
-    if rank not in (0, 1, 2):
+    if not _arrays.is_real(array):
         return None
-    return (array.astype(np.float64) if rank == 2 else array).tolist()
+    is_float = _arrays.category_of(array) is _arrays.Category.FLOAT
+    return (array.astype(np.float64) if is_float else array).tolist()
 
 
 class InputWaitNotice:

@@ -14,7 +14,9 @@ from orbit_lite.errors import NonFiniteError
 from orbit_lite.loops._feed import Feed
 
 
-def roll_back(request: RollbackRequest, run: RunState, store: Store, reporter: Reporter) -> None:
+def roll_back(
+    request: RollbackRequest, run: RunState, store: Store, reporter: Reporter, target: int | None
+) -> None:
     """A kill before the closing save only makes the run come the same way again."""
     folder, anchor = store.required_manager("RollbackOnNonFinite")._folder, store.anchor()
     if anchor is None:
@@ -37,5 +39,6 @@ def roll_back(request: RollbackRequest, run: RunState, store: Store, reporter: R
 
     logger.warning("%s. Rolled back to step %d, skipping the data since.", request.finding, anchor)
     store.claim()
+    reporter.start(anchor, target)  # Writers must know what is void before the save flushes them.
     reporter.aside("train", anchor, {"rollbacks": request.count})
     store.save(anchor=True)

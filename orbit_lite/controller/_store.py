@@ -44,7 +44,7 @@ class Store(Client):
         self._partial = restore == "partial"
         self.interval = None if manager is None else manager._interval
         self.watch = Watch(None)
-        self._has_claimed = self._has_trained = False
+        self._has_claimed = self._has_trained = self._has_restored = False
         self._saved_at = time.monotonic()
         self._notes: dict[str, Any] = {}
         # Rises when the run goes back, so that an evaluator can tell a step's second coming.
@@ -104,12 +104,21 @@ class Store(Client):
         if "step" in archive.notes:
             run.set_step(archive.notes["step"])
         run.take_step_from_variable()
-        run.unfinished = None
+        run.unfinished, self._has_restored = None, True
         if run.trainer is not None:
             run.result = result or {}
         self.is_unsaved = archive.notes.get("paused", False)
         self.metrics, self._has_claimed, self._has_trained = None, False, False
         self._lineage = archive.notes.get("lineage", 0)
+
+    def notice_if_nothing_was_restored(self) -> None:
+        """With no trainer, an empty folder is most likely a wrong path."""
+        if self.manager and self._run.trainer is None and not self._has_restored and self.writes:
+            logger.warning(
+                "No checkpoint has been restored from %s, so this evaluates the objects as they "
+                "are. Check the path, or call restore_checkpoint() once the run has saved.",
+                self.manager.directory,
+            )
 
     def restore_from(self, path: Path | None) -> Path | None:
         if path is None:

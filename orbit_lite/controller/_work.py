@@ -1,7 +1,6 @@
 """The two pieces of work that a controller orders: one training loop, and one evaluation round."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +16,6 @@ from orbit_lite.controller._reporting import InputWaitNotice, Reporter
 from orbit_lite.controller._run_state import RunState
 from orbit_lite.controller._schedule import Schedule
 from orbit_lite.controller._watch import Watch
-from orbit_lite.data import Dataset
-from orbit_lite.loops._cursor import _sure_length
 from orbit_lite.loops._feed import Feed
 from orbit_lite.loops._supervision import NoStrayStop, Paused, Supervision
 from orbit_lite.standard_runner import StandardEvaluator, StandardTrainer
@@ -174,15 +171,10 @@ class Work:
             return display.evaluating(name, lambda: 0, None)
         feed = evaluator._evaluation.feed
         tally, earlier = feed.tally, feed.tally.counter  # Each evaluation brings a new counter.
-        total = steps if steps > 0 else self._evaluation_lengths.get(name) or _length(feed.dataset)
+        total = steps if steps > 0 else self._evaluation_lengths.get(name) or feed.length
         return display.evaluating(
             name, lambda: 0 if tally.counter is earlier else tally.counter.step, total
         )
-
-
-def _length(dataset: Any) -> int | None:
-    length = dataset._stage.length if isinstance(dataset, Dataset) else _sure_length(dataset)
-    return int(length) if length and length < math.inf else None
 
 
 def _evaluate_one(supervision: Supervision, evaluator: Any, steps: int) -> dict[str, Any]:

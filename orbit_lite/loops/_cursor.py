@@ -73,7 +73,7 @@ class Cursor:
             self.reader.on_open = self._opened
 
     def _opened(self, iterable: Any, iterator: Iterator[Any]) -> None:
-        self._sure_length = _sure_length(iterable)
+        self._sure_length = sure_length(iterable)
         is_stream = isinstance(iterable, Dataset) and not iterable._stage.has_random_access
         self._ends_alike = is_stream and ends_alike(iterable)
         if self._tally.must_end and self._sure_length == math.inf:
@@ -179,7 +179,7 @@ class Cursor:
         self.reader.close()
 
 
-def _sure_length(iterable: Any) -> float:
+def sure_length(iterable: Any) -> float:
     """How many elements a pass is sure to have. A user's own `__len__` may be an estimate."""
     if is_known_endless(iterable):
         return math.inf

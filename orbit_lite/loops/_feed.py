@@ -1,6 +1,7 @@
 """A runner's data: its dataset or nest of datasets, the iterators over them, and their position."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from orbit_lite.errors import (
     InvalidTypeError,
     StateMismatchError,
 )
-from orbit_lite.loops._cursor import Cursor, Source, Tally, endless
+from orbit_lite.loops._cursor import Cursor, Source, Tally, endless, sure_length
 
 
 def _sources(name: str, dataset: Any) -> Any:
@@ -110,6 +111,13 @@ class Feed(_state.Slot):
         stages = [stage for s in sources if isinstance(s, Dataset) for stage in s._stage.lineage()]
         sources += [getattr(stage, "source", None) for stage in stages]
         return any(isinstance(s, ForeignSource) and s._iterable is iterable for s in sources)
+
+    @property
+    def length(self) -> int | None:
+        """The number of batches, if it is known and finite."""
+        data = self.dataset
+        length = data._stage.length if isinstance(data, Dataset) else sure_length(data)
+        return int(length) if length and length < math.inf else None
 
     def require_end(self, must_end: bool) -> None:
         self.tally.must_end = must_end

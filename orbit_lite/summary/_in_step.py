@@ -33,12 +33,11 @@ def _as_scalar(array: _arrays.Array) -> Any:
 def checked(name: str, value: Any, finish: Callable[[Any], Any]) -> Any:
     _arguments.instance("name", name, str)
     array = value if _arrays.of(value) else _arrays.to_numpy(value)
-    framework = _arrays.of(array) or _arrays.NUMPY
-    if _arrays.category(framework.dtype_name(array)) not in (0, 1, 2):
+    if not _arrays.is_real(array):
         raise InvalidTypeError(
             f"The summary '{name}' must be real numbers, but is {_nest.describe(value)}."
         )
-    if finish is _as_scalar and any(size != 1 for size in framework.shape(array)):
+    if finish is _as_scalar and any(size != 1 for size in _arrays.owner(array).shape(array)):
         raise InvalidArgumentError(
             f"The scalar summary '{name}' must be one number, but is {_nest.describe(value)}. "
             "Reduce it, or use summary.histogram."
@@ -76,7 +75,7 @@ class Sink:
                     "the controller a `global_step` that each step adds 1 to."
                 )
         array = checked(name, value, finish)
-        self.add(step, name, (_arrays.of(array) or _arrays.NUMPY).fetch(array), finish)
+        self.add(step, name, _arrays.owner(array).fetch(array), finish)
         self.write_up_to(finished - (not clock.in_step), wait=False)
 
     def has_interval(self, name: str) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
+from orbit_lite._outputs import is_timing
 from orbit_lite.summary._bar import Bar, before_messages, open_bar
 from orbit_lite.summary._meter import Meter
 from orbit_lite.summary._writer import Kind, Row, Writer
@@ -24,7 +25,7 @@ _SECONDS_BETWEEN_LINES = 10
 _LONGEST_SILENCE = 60
 # A shorter evaluation leaves the bar to the training, for it would only flicker.
 _SHORT_EVALUATION = 0.5
-_TIMINGS = ("steps_per_second", "input_wait_fraction")
+_PREFIXES: dict[Kind, str] = {"train": "", "eval": "eval/"}
 
 
 def printable(text: str) -> str:
@@ -182,16 +183,9 @@ class ProgressDisplay(Writer):
     def _metrics(self) -> list[str]:
         """Those of training and evaluation in turn, so that the first of each fits if any do."""
         columns = [
-            [
-                f"{prefix}{name} {value}"
-                for name, value in _numbers(row)
-                if not name.endswith(_TIMINGS)
-            ]
-            for prefix, row in [
-                ("", self._latest.get("train")),
-                ("eval/", self._latest.get("eval")),
-            ]
-            if row is not None
+            [f"{prefix}{name} {value}" for name, value in _numbers(row) if not is_timing(name)]
+            for kind, prefix in _PREFIXES.items()
+            if (row := self._latest.get(kind))
         ]
         return [each for group in itertools.zip_longest(*columns) for each in group if each]
 

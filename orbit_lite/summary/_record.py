@@ -75,9 +75,12 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
 
 
-def rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def rows(path: Path, first: int | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
+    """With `first`, rows of earlier steps may be left out, unparsed."""
     with _files.explained(f"read {path}"):
         for number, line in _lines(path):
+            if first and (match := _LEADING_STEP.match(line)) and int(match[1]) < first:
+                continue
             if _NOT_UTF8 not in line and (row := _parse(line)):
                 yield row
             elif line.endswith("\n"):

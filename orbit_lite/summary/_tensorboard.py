@@ -108,7 +108,7 @@ class EventFiles(Writer):
         times = {run: run.cut(step, with_last=True) for run in self._runs.values()}
         first = min(run.step for run in times)
         by_step: dict[int, dict[str, Any]] = {}
-        for row_step, values in _record.rows(self._record):
+        for row_step, values in _record.rows(self._record, first):
             if row_step >= first:
                 by_step.setdefault(row_step, {}).update(values)
         for row_step, values in sorted(by_step.items()):

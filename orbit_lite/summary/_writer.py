@@ -10,10 +10,14 @@ Kind: TypeAlias = Literal["train", "eval"]
 
 @attrs.frozen
 class Row:
-    """Values of one step, by name: numbers, lists of numbers and Histograms.
+    """What a `Writer` gets.
 
-    `in_step` is true for those of `summary.scalar`, `summary.histogram` and pipeline statistics,
-    and false for the output of a loop or an evaluation.
+    Attributes:
+        kind: "train" or "eval".
+        step: The number of finished training steps.
+        values: Numbers, lists of numbers and Histograms, by name.
+        in_step: True for those of `summary.scalar`, `summary.histogram` and pipeline statistics,
+            and false for the output of a loop or an evaluation.
     """
 
     kind: Kind
@@ -25,7 +29,9 @@ class Row:
 class Writer(Protocol):
     """A sink for summaries. Subclass it to inherit `start` and `flush`, which do nothing."""
 
-    def write(self, row: Row) -> None: ...
+    def write(self, row: Row) -> None:
+        """Takes one row. A step may have several."""
+        ...
 
     def start(self, step: int, target: int | None) -> None:
         """Training goes on from `step`, so any rows after it are void and will come again."""

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from orbit_lite import _arguments, _nest, checkpoint
+from orbit_lite import _arguments, _nest, _outputs, checkpoint
 from orbit_lite._state._generators import GlobalGenerators
 from orbit_lite.controller import Controller
 from orbit_lite.errors import InvalidArgumentError
 from orbit_lite.summary import Row, Writer
 
-_TIMINGS = ("steps_per_second", "input_wait_fraction")
 _DEFAULT_PAUSES = 8
 # The global generators differ where nothing seeds them; if they matter, other values show it.
 _NOT_COMPARED = "_controller/run/generators/"
@@ -23,7 +22,7 @@ class _Outputs(Writer):
 
     def write(self, row: Row) -> None:
         for name, value in row.values.items():
-            if not row.in_step and not name.endswith(_TIMINGS):
+            if not row.in_step and not _outputs.is_timing(name):
                 self.values[f"{row.kind}/{name} at step {row.step}"] = value
 
 

@@ -129,3 +129,12 @@ def test_it_needs_a_folder_of_its_own(tmp_path):
         )
         with pytest.raises(ValueError, match="eval_summary_dir"):
             controller.evaluate_continuously(timeout=0)
+
+
+def test_evaluating_with_nothing_restored_is_not_silent(train, follower, caplog):
+    follower()[0].evaluate()
+    assert "No checkpoint has been restored from" in caplog.text
+    train(5)
+    caplog.clear()
+    assert follower()[0].evaluate()["loss"] == 10
+    assert not caplog.text
