@@ -43,7 +43,7 @@ def _is_compiler(_: Any, field: Any, value: Any) -> None:
 class StandardTrainerOptions:
     """How a `StandardTrainer` runs its steps.
 
-    Args:
+    Attributes:
         use_while_loop: A loop's steps run as one unit, with no stop checks or timing between them.
             With a compiler, they are one compiled loop.
         compiler: "jax" traces `train_step` and compiles it.
@@ -60,7 +60,7 @@ class StandardTrainerOptions:
 class StandardEvaluatorOptions:
     """How a `StandardEvaluator` runs its steps.
 
-    Args:
+    Attributes:
         use_while_loop: The steps run as one unit, with no stop checks or timing between them.
             With a compiler, they are one compiled loop.
         compiler: "jax" traces `eval_step` and compiles it.

@@ -99,6 +99,7 @@ class CheckpointManager(Opaque):
 
     @property
     def directory(self) -> Path:
+        """The folder of the `ckpt-<step>` folders."""
         return self._folder.directory
 
     @property
@@ -108,10 +109,12 @@ class CheckpointManager(Opaque):
 
     @property
     def latest_checkpoint(self) -> Path | None:
+        """None if there is none."""
         return next(reversed(self.checkpoints), None)
 
     @property
     def best_checkpoint(self) -> Path | None:
+        """By `best_metric`. None if no checkpoint has a score."""
         best = self._best()
         return None if best is None else self._folder.path(best[0])
 
