@@ -40,8 +40,8 @@ class DataCollector:
             `(example, baseline, moving_average, score)`, where a lower score is better. The two
             statistics are None until a job has returned them for that task. It may be a class
             of such callables, which each worker of the collector's own pool makes once. With
-            `pool`, it is the name of a method of the workers, or a function that goes to their
-            method `call(function, *args)`.
+            `pool`, it is the name of a method of the workers, or a function, which is sent with
+            each job.
         parser: Called in this process with the list of a round's examples.
         num_workers: The size of the collector's own pool. By default one a core, and no more than
             `tasks_per_round`.
@@ -212,7 +212,7 @@ class DataCollector:
             message += " Raise the `deadline`, or set a `task_timeout` to kill jobs that hang."
         cause = failed[0].error if failed else None
         if failed:
-            message += f"{self._dispatcher.advice_on(cause)} First to fail was {failed[0].failure}"
+            message += f" First to fail was {failed[0].failure}"
         error = NoResultsError(message)
         error.__cause__ = cause
         return error

@@ -9,7 +9,7 @@ from typing import Any
 from orbit_lite import _arguments
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
 from orbit_lite.workers._local import LocalWorkerPool
-from orbit_lite.workers._pool import Pool
+from orbit_lite.workers._pool import CALL, Pool
 
 
 class RunnerHolder:
@@ -63,7 +63,7 @@ class Dispatcher:
                 "`task_timeout` is for the collector's own pool. Set it on the `pool` instead."
             )
         self.owns_pool = pool is None
-        self._call: tuple[Any, ...] = (runner,) if isinstance(runner, str) else ("call", runner)
+        self._call: tuple[Any, ...] = (runner,) if isinstance(runner, str) else (CALL, runner)
         if pool is None:
             pool = LocalWorkerPool(RunnerHolder, count, (runner,), task_timeout=task_timeout)
             self._call = ("runner",)
@@ -71,15 +71,6 @@ class Dispatcher:
 
     def submit(self, *arguments: Any) -> Future[Any]:
         return self._pool.submit(*self._call, *arguments)
-
-    def advice_on(self, error: BaseException | None) -> str:
-        if self._call[1:] and isinstance(error, AttributeError) and "'call'" in str(error):
-            return (
-                " To run a function, the workers of your pool need the method "
-                "`def call(self, function, *args): return function(*args)`. Add it, or pass the "
-                "name of one of their methods as `runner`."
-            )
-        return ""
 
     def close(self) -> None:
         if self.owns_pool:

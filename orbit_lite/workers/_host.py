@@ -14,12 +14,13 @@ from orbit_lite.workers._exceptions import describe
 
 
 class Host:
-    """The first call that it is given makes the object. The others go to the object's methods."""
+    """The first call that it is given makes the object. The others are tasks."""
 
     def __init__(self) -> None:
         self._process = os.getpid()
         self._fork_exit_code = 1
         self._worker: Any = None
+        self._has_worker = False
         self._answer: Callable[[], bytes] = bytes
 
     def load(self, call: bytes) -> None:
@@ -48,12 +49,12 @@ class Host:
         """Lets go of the object, so that its files are flushed and its finalizers run."""
         self._worker = None
 
-    def _call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    def _call(self, name: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         try:
-            if isinstance(target, str):
-                return _messages.pack_result(target, self._method(target)(*args, **kwargs))
-            self._worker = target(*args, **kwargs)
-            return _messages.pack_result("__init__", None)
+            result = (self._method(target) if isinstance(target, str) else target)(*args, **kwargs)
+            if not self._has_worker:
+                self._worker, self._has_worker, result = result, True, None
+            return _messages.pack_result(name, result)
         except Exception as error:
             return _messages.pack_error(error)
         except BaseException as error:

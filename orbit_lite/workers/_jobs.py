@@ -11,6 +11,7 @@ import attrs
 from orbit_lite import _arrays, _nest
 from orbit_lite._context import logger
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, NonFiniteError, OrbitError
+from orbit_lite.workers._exceptions import describe
 from orbit_lite.workers._reward import relative_reward
 
 _BRIEF = reprlib.Repr()
@@ -62,7 +63,8 @@ class Job:
 
     @property
     def failure(self) -> str:
-        return f"the task {self.task_name}, with {type(self.error).__name__}: {self.error}"
+        assert self.error is not None
+        return f"the task {self.task_name}, with {describe(self.error)}"
 
 
 def cancel_queued(jobs: list[Job]) -> int:

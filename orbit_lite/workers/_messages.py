@@ -48,11 +48,12 @@ def _load_reply(reply: bytes) -> Any:
     return _ReplyUnpickler(io.BytesIO(reply)).load()
 
 
-def pack_call(name: str, call: tuple[Any, ...]) -> bytes:
+def pack_call(name: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    """The target is a function, or the name of a method of the worker."""
     file = io.BytesIO()
     pickler = _call_pickler()(file)
     try:
-        pickler.dump(call)
+        pickler.dump((name, target, args, kwargs))
     except Exception as error:
         raise InvalidTypeError(
             f"The call of {name} cannot be sent to a worker ({describe(error)}). Look at its "
@@ -67,7 +68,7 @@ def pack_result(name: str, result: Any) -> bytes:
         return _cloudpickle().dumps((result, None))  # type: ignore[no-any-return]
     except Exception as error:
         message = (
-            f"The result of `{name}`, of type {type(result).__name__}, cannot be sent back "
+            f"The result of {name}, of type {type(result).__name__}, cannot be sent back "
             f"({describe(error)}). Return data that can be pickled."
         )
         return pack_error(error, message)

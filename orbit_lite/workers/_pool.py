@@ -12,6 +12,9 @@ from orbit_lite.workers._link import Transport
 from orbit_lite.workers._scheduler import Scheduler
 from orbit_lite.workers._task import Task
 
+# `pool.submit(CALL, function, *args)` calls the function in a worker, whatever its class.
+CALL = "<call>"
+
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -30,6 +33,11 @@ def thread_limits(threads: int | None, environment: Mapping[str, str]) -> dict[s
         return dict.fromkeys(_THREAD_VARIABLES, str(threads))
     default = environment.get("OMP_NUM_THREADS", "").partition(",")[0] or "1"
     return {name: environment.get(name) or default for name in _THREAD_VARIABLES}
+
+
+def _name_of(target: Any) -> str:
+    name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+    return f"`{name}`"
 
 
 class Pool(_context.Opaque):
@@ -62,8 +70,8 @@ class Pool(_context.Opaque):
         if task_timeout is not None and task_timeout > _LONGEST_TIMEOUT:
             task_timeout = None
         max_retries = _arguments.integer("max_retries", max_retries, minimum=0)
-        name = f"`{getattr(worker_class, '__name__', 'worker_class')}`"
-        call = _messages.pack_call(name, (worker_class, tuple(worker_args), dict(worker_kwargs)))
+        name = _name_of(worker_class)
+        call = _messages.pack_call(name, worker_class, tuple(worker_args), dict(worker_kwargs))
         self._scheduler = Scheduler(
             transport, Task(name, call, None), self._count, task_timeout, max_retries
         )
@@ -84,10 +92,15 @@ class Pool(_context.Opaque):
         that has not begun.
         """
         _arguments.instance("method_name", method_name, str)
-        name = f"`{method_name}`"
-        task = Task(name, _messages.pack_call(name, (method_name, args, kwargs)), self)
+        target, args = (args[0], args[1:]) if method_name == CALL else (method_name, args)
+        name = _name_of(target)
+        task = Task(name, _messages.pack_call(name, target, args, kwargs), self)
         self._scheduler.submit(task)
         return task.future
+
+    def _require_open(self) -> None:
+        """Raises what `submit` would, if the pool is closed or has failed."""
+        self._scheduler.require_open()
 
     def close(self) -> None:
         """Ends the workers and their child processes, without waiting for tasks.

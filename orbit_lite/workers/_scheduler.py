@@ -66,19 +66,22 @@ class Scheduler:
             self.close()
             raise
 
-    def submit(self, task: Task) -> None:
+    def require_open(self) -> None:
         if os.getpid() != self._process:
             raise FailedPreconditionError(
-                f"Cannot submit {task.name} from a fork of the process that made the pool. Make "
-                "another pool in this process."
+                "Cannot use a pool from a fork of the process that made the pool. Make another "
+                "pool in this process."
             )
         with self._lock:
             if self._failure:
                 raise self._failure_error()
             if self._is_closed:
-                raise FailedPreconditionError(
-                    f"Cannot submit {task.name}: the pool is closed. Make a new one."
-                )
+                raise FailedPreconditionError("The pool is closed. Make a new one.")
+
+    def submit(self, task: Task) -> None:
+        self.require_open()  # In a fork, the lock may be held for good.
+        with self._lock:
+            self.require_open()
             self._queue.append(task)
             self._changed.notify()
 

@@ -60,9 +60,6 @@ def test_the_users_pool_runs_a_method_or_a_function_and_stays_open():
         def compile(self, task, *_):
             return f"method {task}", 1, 1, 1
 
-        def call(self, function, *args):
-            return function(*args)
-
     with ol.workers.LocalWorkerPool(Worker, 1) as pool:
         for runner, expected in [
             ("compile", "method a"),
@@ -70,13 +67,8 @@ def test_the_users_pool_runs_a_method_or_a_function_and_stays_open():
         ]:
             with ol.workers.DataCollector(["a"], 1, runner, list, pool=pool) as collector:
                 assert collector.collect_data(None)[0] == [expected]
-
-
-def test_a_pool_that_cannot_run_the_runner_is_explained():
-    with ol.workers.LocalWorkerPool(object, 1) as pool:
-        for runner, message in [(print, r"need the method `def call\("), ("typo", "'typo'")]:
-            with pytest.raises(errors.NoResultsError, match=message):
-                ol.workers.DataCollector([1], 1, runner, list, pool=pool).collect_data(None)
+        with pytest.raises(errors.NoResultsError, match="Did you mean 'compile'"):
+            ol.workers.DataCollector([1], 1, "compiel", list, pool=pool).collect_data(None)
 
 
 def test_a_straggler_runs_on_and_joins_a_later_round(tmp_path):

@@ -24,6 +24,7 @@ from orbit_lite.errors import (
     TaskTimeoutError,
     WorkerError,
 )
+from orbit_lite.workers._pool import CALL
 from tests.helpers import finish, saved_steps, start_python
 from tests.programs.pool_tasks import (
     PATIENCE,
@@ -104,6 +105,17 @@ def test_any_keyword_reaches_the_method(pool):
     future = pool.submit("run", dict, method_name=1, self=2)
     assert isinstance(future, concurrent.futures.Future)
     assert future.result(PATIENCE) == {"method_name": 1, "self": 2}
+
+
+def test_a_function_runs_beside_the_workers_object_and_is_named_in_errors(pool):
+    def make_lock():
+        return threading.Lock()
+
+    assert pool.submit(CALL, int, "11", base=2).result(PATIENCE) == 3
+    with pytest.raises(WorkerError, match="result of `make_lock`"):
+        pool.submit(CALL, make_lock).result(PATIENCE)
+    assert {run(pool, abs, -1) for _ in range(4)} == {1}
+    pool._require_open()
 
 
 def test_a_local_class_goes_there_and_back_and_is_left_as_it_was(pool):
@@ -371,8 +383,9 @@ def test_closing_ends_all_processes_and_futures_and_lets_idle_workers_clean_up(l
     pool.close()
     with pytest.raises(WorkerError, match="closed while `run` ran"):
         stuck.result(0)
-    with pytest.raises(FailedPreconditionError, match="pool is closed"):
-        pool.submit("count")
+    for attempt in (pool._require_open, lambda: pool.submit("count")):
+        with pytest.raises(FailedPreconditionError, match="pool is closed"):
+            attempt()
     until(lambda: not alive([*workers, *noted(log)]))
     [idle] = workers - set(noted(log))
     assert (tmp_path / f"file-{idle}").read_text() == "buffered"
@@ -424,6 +437,8 @@ def test_a_constructor_that_raises_later_fails_every_unfinished_task(log, tmp_pa
         for attempt in [*(future.result for future in futures), lambda _: pool.submit("count")]:
             with pytest.raises(WorkerError, match="one licence"):
                 attempt(PATIENCE)
+        with pytest.raises(WorkerError, match="one licence"):
+            pool._require_open()
 
 
 def test_a_worker_that_dies_while_starting_is_not_started_for_ever(log):
