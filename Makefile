@@ -3,7 +3,7 @@ PYTHON ?= python3
 PIP_ARGS ?=
 PYTEST_ARGS ?= -q -n 2 --dist worksteal --timeout 300
 ALL_EXTRAS = jax,torch,mpi,ray,workers,tensorboard,progress,plot,export,examples,test,dev
-BENCHMARKS = loop compiled checkpoints pipeline replicas pools collector reading kills
+BENCHMARKS = loop compiled checkpoints pipeline replicas pools collector es reading kills
 
 .PHONY: demo test test-all lint docs packages bench install-all
 
