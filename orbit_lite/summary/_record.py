@@ -22,7 +22,6 @@ _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _LEADING_STEP = re.compile(r'\{"step": (\d+),')
 _TAIL_BLOCK = 2**16
 _NUMBERS = frozenset({bool, int, float})
-_NOT_UTF8 = "\N{REPLACEMENT CHARACTER}"
 
 
 def as_json(value: Any) -> Any:
@@ -64,15 +63,21 @@ def _parse(line: str | bytes) -> tuple[int, dict[str, Any]] | None:
 
 def _bad_line(path: Path, number: int) -> DamagedFileError:
     return DamagedFileError(
-        f"Line {number} of {path} is not a summary row, which is one JSON object in UTF-8 with a "
-        'whole number as "step", and "values" that are numbers, lists, histograms, "NaN", '
-        '"Infinity" or "-Infinity". Mend or remove that line.'
+        f"Line {number} of {path} is not a summary row, which is one JSON object with a whole "
+        'number as "step", and "values" that are numbers, lists, histograms, "NaN", "Infinity" or '
+        '"-Infinity". Mend or remove that line.'
     )
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
+    except UnicodeDecodeError as error:
+        raise DamagedFileError(
+            f"{path} is not UTF-8 text: it has the byte {error.object[error.start]:#04x}. If "
+            "another program has saved it, save it again as UTF-8."
+        ) from None
 
 
 def rows(path: Path, first: int | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -81,7 +86,7 @@ def rows(path: Path, first: int | None = None) -> Iterator[tuple[int, dict[str, 
         for number, line in _lines(path):
             if first and (match := _LEADING_STEP.match(line)) and int(match[1]) < first:
                 continue
-            if _NOT_UTF8 not in line and (row := _parse(line)):
+            if row := _parse(line):
                 yield row
             elif line.endswith("\n"):
                 raise _bad_line(path, number)
@@ -175,9 +180,9 @@ class RecordFile:
         if not self.path.exists():
             return
         with _files.explained(f"set the rows after step {step} of {self.path} aside"):
-            self._open()
+            later = {n for n, line in _lines(self.path) if self._is_after(step, n, line)}
+            self._open()  # It mends the last line, so only once the file is known to be ours.
             self.close()
-            later = {n for n, line in _lines(self.path) if self._step_of(n, line) > step}
             if not later:
                 return
             aside = _files.place_aside(self.path.parent, self.path.stem, self.path.suffix)
@@ -187,12 +192,15 @@ class RecordFile:
                         if (number in later) == takes_later:
                             file.write(line.encode())
 
-    def _step_of(self, number: int, line: str) -> int:
-        if match := _LEADING_STEP.match(line):
-            return int(match[1])
+    def _is_after(self, step: int, number: int, line: str) -> bool:
+        is_ended = line.endswith("\n")
+        if is_ended and (match := _LEADING_STEP.match(line)):
+            return int(match[1]) > step
         if row := _parse(line):
-            return row[0]
-        raise _bad_line(self.path, number)
+            return row[0] > step
+        if is_ended:
+            raise _bad_line(self.path, number)
+        return False
 
 
 def _mend_last_line(file: BinaryIO) -> None:

@@ -191,6 +191,20 @@ def test_a_bad_line_is_named(tmp_path, line):
         ol.summary.read(tmp_path)
 
 
+def test_a_record_in_utf_16_is_refused_and_left_as_it_is(tmp_path):
+    controller_for(Counter(), tmp_path).train(10)
+    path = tmp_path / "train.jsonl"
+    path.write_bytes(resaved := path.read_text().encode("utf-16"))
+    with pytest.raises(DamagedFileError, match=r"train\.jsonl is not UTF-8"):
+        controller_for(Counter(), tmp_path).train(15)
+    assert path.read_bytes() == resaved
+
+
+def test_a_name_may_hold_the_replacement_character(tmp_path):
+    (tmp_path / "eval.jsonl").write_text('{"step": 1, "values": {"\ufffd": 2}}\n', "utf-8")
+    assert ol.summary.read(tmp_path) == {"eval/\ufffd": [(1, 2)]}
+
+
 def test_reading_a_missing_folder_raises(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         ol.summary.read(tmp_path / "nowhere")
