@@ -32,6 +32,6 @@ def _run(arguments: Sequence[str] | None) -> int:
         # Python flushes stdout once more at exit, and would complain of the pipe then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (OrbitError, OSError) as error:
+    except (OrbitError, OSError, MemoryError) as error:  # Python's own 1 would mean "they differ".
         _terminal.tell(_terminal.message_of(error))
         return 2

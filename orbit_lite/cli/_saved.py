@@ -10,8 +10,6 @@ from orbit_lite.checkpoint._checkpoint import values_by_path
 from orbit_lite.checkpoint._reading import Archive, SavedValue
 from orbit_lite.checkpoint._writing import SCORE
 
-# The member in which `evaluate_continuously` scores its copy of the best checkpoint.
-
 
 @attrs.frozen
 class Notes:

@@ -25,7 +25,7 @@ def tell(message: str) -> None:
 def message_of(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    return str(error)
+    return f"Out of memory. {error}".strip() if isinstance(error, MemoryError) else str(error)
 
 
 def say_json(document: dict[str, Any]) -> None:
@@ -52,7 +52,7 @@ def say_table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> Non
 
 
 def _shown(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # A closed stdout is None.
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import orbit_lite as ol
+from orbit_lite.checkpoint._reading import Archive
 from orbit_lite.cli import main
 from tests.cli.helpers import FIXTURE, cli, refusal, saved, shown, write_rows
 from tests.helpers import ROOT, finish, run_python, start_python
@@ -86,16 +87,31 @@ def test_an_npz_of_someone_else_gets_one_line(tmp_path):
         b'{"step": 1, "values": {"loss": null}}',
         b'{"step": 1, "values": {"loss": "0.5"}}',
         b'{"step": 1, "values": {"loss": {"sum": [], "buckets": []}}}',
-        b'{"step": 1, "values": {"co\xfbt": 1}}',
         b'{"step": 1%s, "values": {}}' % (b"0" * 400),
-        '{"step": 1, "values": {}}'.encode("utf-16"),
     ],
-    ids=["csv", "null", "string", "histogram", "latin_1", "huge_step", "utf_16"],
+    ids=["csv", "null", "string", "histogram", "huge_step"],
 )
 def test_a_bad_summary_line_gets_one_line_with_its_number(tmp_path, line):
     (tmp_path / "eval.jsonl").write_bytes(b"\n" + line + b"\n")
     assert "Line 2 of" in refusal("show", tmp_path)
     assert "Line 2 of" in refusal("plot", tmp_path, "-o", tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_summaries_in_another_encoding_get_one_line_that_says_so(tmp_path, encoding):
+    (tmp_path / "eval.jsonl").write_text('{"step": 1, "values": {"coût": 1}}', encoding)
+    assert "eval.jsonl is not UTF-8" in refusal("show", tmp_path)
+    assert cli("verify", tmp_path).code == 1
+
+
+def test_a_lack_of_memory_is_not_taken_for_a_difference(monkeypatch):
+    monkeypatch.setattr(Archive, "read_bits", lambda *_: np.empty(2**62, np.uint8))
+    assert "Out of memory" in refusal("diff", FIXTURE / "run", FIXTURE / "run")
+
+
+def test_a_closed_stdout_is_not_taken_for_damage():
+    with contextlib.redirect_stdout(None):
+        assert main(["verify", str(FIXTURE)]) == 0
 
 
 def test_a_folder_that_may_not_be_listed_is_not_passed_over(tmp_path, monkeypatch):
