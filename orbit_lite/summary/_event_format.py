@@ -6,7 +6,6 @@ generator would then join the checkpoints of a run that has no use for it.
 
 import functools
 import math
-import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,6 +18,8 @@ _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
 _STATUS_START = b"\x08\x01"
 # A frame's length and its checksum, then the key and the value of `wall_time`, and `step`'s key.
 _FRAME_HEAD = struct.Struct("<Q4xxdx")
+# The step, in ten bytes at most, and the key of the field after it.
+_STEP_AND_KEY = 11
 _FLOAT32_MAX = 3.4028234663852886e38
 # From the middle of a Histogram's bucket to its edges. Neighbours overlap a little.
 _HALF_BUCKET = 1.045
@@ -45,22 +46,21 @@ def summary(wall_time: float, step: int, values: Mapping[str, Any]) -> bytes:
 
 def summaries_in(path: Path) -> Iterator[tuple[int, int, float]]:
     """The offset, step and wall time of each whole summary in a file that was written here."""
-    if not path.stat().st_size:
-        return
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        offset, size = 0, len(data)
-        while offset + _FRAME_HEAD.size <= size:
-            length, wall_time = _FRAME_HEAD.unpack_from(data, offset)
+    with open(path, "rb") as file:
+        offset, size = 0, path.stat().st_size
+        wanted = _FRAME_HEAD.size + _STEP_AND_KEY
+        while len(head := file.read(wanted)) == wanted:  # A summary's frame is longer.
+            length, wall_time = _FRAME_HEAD.unpack_from(head)
             end = offset + length + 16
             if not length or end > size:  # A kill has torn it, or a power cut left zeros.
                 return
-            position, step, shift = offset + _FRAME_HEAD.size, 0, 0
-            while position < end - 2 and data[position] > 127:
-                step |= (data[position] & 127) << shift
+            position, step, shift = _FRAME_HEAD.size, 0, 0
+            while position < wanted - 2 and head[position] > 127:
+                step |= (head[position] & 127) << shift
                 position, shift = position + 1, shift + 7
-            if position < end - 1 and data[position + 1] >> 3 == _SUMMARY:
-                yield offset, step | data[position] << shift, wall_time
-            offset = end
+            if head[position + 1] >> 3 == _SUMMARY:
+                yield offset, step | head[position] << shift, wall_time
+            offset = file.seek(end)
 
 
 def _value(tag: str, value: Any) -> bytes:

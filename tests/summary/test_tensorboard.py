@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import orbit_lite as ol
+from orbit_lite.summary._event_format import summaries_in
 from tests.helpers import (
     Counter,
     Scripted,
@@ -219,6 +220,16 @@ def test_a_script_with_other_evaluators_may_evaluate_beside_the_run(tmp_path):
     build(tmp_path, names="a", train_actions=[evaluate_beside]).train_and_evaluate(25, -1, 6)
     assert_shows_the_record(tmp_path)
     assert [step for step, _ in Readers(tmp_path).curves()["eval-b", "loss"]] == [10]
+
+
+def test_a_file_that_another_process_cuts_in_mid_read_ends_there(tmp_path):
+    build(tmp_path).train(20)
+    (path,) = (tmp_path / "tensorboard/train").iterdir()
+    whole, events = list(summaries_in(path)), summaries_in(path)
+    next(events)
+    os.truncate(path, 0)
+    rest = list(events)  # From a memory map, this would be SIGBUS.
+    assert rest == whole[1 : 1 + len(rest)]
 
 
 def test_an_output_replaces_a_summary_of_its_step_without_a_restart(tmp_path):
