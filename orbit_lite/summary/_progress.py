@@ -196,7 +196,9 @@ def _numbers(row: Row) -> list[tuple[str, str]]:
 
 
 def _short(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def _sign_of_life(meter: Meter) -> str:

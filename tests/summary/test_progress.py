@@ -114,6 +114,12 @@ def test_a_line_has_the_time_left_and_keeps_names_as_text(tmp_path, screen_of):
     assert screen.lines()[2].endswith(r"| a\x1b[2J\nb 1 | 3:10:00 left")
 
 
+def test_a_line_has_an_exponent_only_where_that_is_shorter(tmp_path, screen_of):
+    screen, numbers = screen_of(), {"a": 10276.25, "b": 0.123456, "c": 1e12, "d": math.nan}
+    shown_run(tmp_path, train_actions=[lambda output: output.update(numbers)]).train(5)
+    assert screen.lines()[0].endswith("| a 10276 | b 0.1235 | c 1e+12 | d nan")
+
+
 def test_a_terminal_without_tqdm_gets_plain_lines(tmp_path, screen_of, monkeypatch):
     screen = screen_of(80)
     monkeypatch.setitem(sys.modules, "tqdm", None)
@@ -123,10 +129,11 @@ def test_a_terminal_without_tqdm_gets_plain_lines(tmp_path, screen_of, monkeypat
 
 
 def test_without_progress_there_is_no_output_and_no_thread(tmp_path, screen_of):
-    screen, counts = screen_of(80), []
-    trainer = Counter(on_step=lambda _: counts.append(threading.active_count()))
+    screen, during = screen_of(80), set()
+    before = set(threading.enumerate())  # Those of earlier tests may end meanwhile.
+    trainer = Counter(on_step=lambda _: during.update(threading.enumerate()))
     controller_for(trainer, tmp_path, Scripted()).train_and_evaluate(7)
-    assert (screen.text(), set(counts)) == ("", {threading.active_count()})
+    assert (screen.text(), during - before) == ("", set())
 
 
 def test_only_the_chief_shows_progress_and_writes_event_files(tmp_path, screen_of, monkeypatch):
