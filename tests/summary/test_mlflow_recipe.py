@@ -1,4 +1,4 @@
-"""The writer of docs/mlflow.md through real kills and a rollback."""
+"""The code of docs/mlflow.md, and its writer through real kills and a rollback."""
 
 import importlib.util
 import json
@@ -34,7 +34,7 @@ def ruin_once(output):
         output["total"] = math.nan
 
 def start(*killer):
-    trainer, writer = Trainer(), MlflowWriter("sqlite:///mlflow.db", "a")
+    trainer, writer = Trainer(), MlflowWriter("sqlite:///mlflow.db", "killed")
     manager = ol.CheckpointManager(ol.Checkpoint(trainer=trainer), "run", checkpoint_interval=20)
     ol.Controller(
         trainer=trainer,
@@ -61,8 +61,9 @@ print(json.dumps({key: sorted([p.step, p.value] for p in each) for key, each in 
 def test_the_recipe_goes_on_with_one_run_and_logs_each_step_once(tmp_path):
     if not all(map(importlib.util.find_spec, ["mlflow", "sqlalchemy", "alembic"])):
         pytest.skip("needs MLflow with its database packages")
-    recipe = re.search(r"^```python\n(.*?)^```", (ROOT / "docs/mlflow.md").read_text(), re.M | re.S)
-    curves = json.loads(run_python("-c", recipe[1] + STARTS, cwd=tmp_path)[0].splitlines()[-1])
+    page = (ROOT / "docs/mlflow.md").read_text()
+    writer, use = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    curves = json.loads(run_python("-c", writer + STARTS + use, cwd=tmp_path)[0].splitlines()[-1])
     batches = [*range(40), *range(50, 70)]  # The rollback skips ten.
     assert curves["train/total"] == [[step, sum(batches[:step])] for step in range(5, 61, 5)]
     for key in ("train/steps_per_second", "train/odd___name"):
