@@ -12,7 +12,11 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+# The MLflow page is slow, and summary/test_mlflow_recipe.py runs it, with kills besides.
+WITH_CODE = [page for page in PAGES if code_of(page) and page.name != "mlflow.md"]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
     code = code_of(page)
     needed = re.findall(r"^import (\w+)", code, re.M)

@@ -105,6 +105,11 @@ class Archive:
             raise ValueError("its members are larger than the file")
 
     def _read_manifest(self) -> Any:
+        if MANIFEST not in self._zip.namelist():
+            raise DamagedFileError(
+                f"{self.origin} has no {MANIFEST}, so it is damaged, or not a checkpoint of "
+                "orbit_lite. Open any other .npz with np.load."
+            )
         size = self._zip.getinfo(MANIFEST).file_size
         if size > MAX_MANIFEST_BYTES:
             raise UnsupportedFileError(

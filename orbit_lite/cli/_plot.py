@@ -67,7 +67,7 @@ def _panels(runs: list[Path], patterns: list[str]) -> dict[str, list[Curve]]:
 
 
 def _matches(metric: Metric, pattern: str) -> bool:
-    names = metric.name, metric.full_name
+    names = metric.name, metric.full_name, metric.name.rpartition("/")[2]
     return pattern in names or any(fnmatch.fnmatchcase(name, pattern) for name in names)
 
 

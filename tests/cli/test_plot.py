@@ -66,6 +66,11 @@ def test_metrics_are_picked_by_name_or_pattern(tmp_path, plotted):
     }
 
 
+def test_a_name_also_picks_that_metric_of_each_evaluator(tmp_path, plotted):
+    write_rows(tmp_path, "eval", **{"a/loss": [1], "b/loss": [2], "a/size": [3]})
+    assert list(plotted(tmp_path, "-m", "loss")) == ["a/loss", "b/loss"]
+
+
 def test_a_log_scale_loses_no_zero(tmp_path, plotted):
     panels = plotted(write_rows(tmp_path, a=[1, 1e-5], b=[1, 0], c=[0, "NaN"]), "--log")
     assert [axes.get_yscale() for axes in panels.values()] == ["log", "symlog", "linear"]

@@ -77,7 +77,7 @@ def test_a_bad_manifest_gets_one_line_and_exit_code_2(tmp_path, changes):
 
 def test_an_npz_of_someone_else_gets_one_line(tmp_path):
     np.savez(tmp_path / "other.npz", x=[1])
-    assert "manifest.json" in refusal("show", tmp_path / "other.npz")
+    assert "not a checkpoint of orbit_lite" in refusal("show", tmp_path / "other.npz")
 
 
 @pytest.mark.parametrize(
