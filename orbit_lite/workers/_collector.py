@@ -130,6 +130,7 @@ class DataCollector:
 
         Raises:
             NoResultsError: There is no example to parse. The next call runs a new sample.
+            WorkerError: The pool has failed. The round does not count.
         """
         if self._is_closed:
             raise FailedPreconditionError("The collector is closed. Make a new one.")
@@ -162,6 +163,8 @@ class DataCollector:
                 own.append(Job(task, index, next(self._serials), future))
                 self._waiter.watch(future)
             self._waiter.wait(own, earlier)
+            # What is left of a round whose pool broke down must not be trained on.
+            self._dispatcher.require_open()
         except BaseException:
             void(own)
             raise
@@ -251,10 +254,8 @@ class DataCollector:
         """Cancels queued stragglers, and closes the collector's own pool, but not the user's."""
         jobs, self._jobs, self._is_closed = self._jobs, [], True
         cancel_queued(jobs)
-        # No report will come. The jobs that closing our own pool ends have not failed.
-        for job in jobs:
-            if job.future.done() or not self._dispatcher.owns_pool:
-                log_when_done(job)
+        for job in jobs:  # No report will come.
+            log_when_done(job)
         self._dispatcher.close()
 
     def __enter__(self) -> Self:

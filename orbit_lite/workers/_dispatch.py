@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -12,7 +13,7 @@ from orbit_lite.workers._local import LocalWorkerPool
 from orbit_lite.workers._pool import CALL, Pool
 
 
-class RunnerHolder:
+class Runner:
     """The worker of a collector's own pool. The runner is sent once, and stays."""
 
     def __init__(self, runner: Callable[..., Any]) -> None:
@@ -24,13 +25,18 @@ def _is_class(runner: Any) -> bool:
     return isinstance(runner.func if isinstance(runner, functools.partial) else runner, type)
 
 
+def _usable_cores() -> int:
+    """A job scheduler or `taskset` may grant fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def count_workers(pool: Pool | None, num_workers: int | None, tasks_per_round: int) -> int:
     if pool is None:
-        cores = min(os.cpu_count() or 1, tasks_per_round)
+        cores = min(_usable_cores(), tasks_per_round)
         return _arguments.optional_count("num_workers", num_workers) or cores
     if num_workers is not None:
         raise InvalidArgumentError("Pass `num_workers` or `pool`, not both.")
-    if not (hasattr(pool, "submit") and hasattr(pool, "count")):
+    if not isinstance(pool, Pool):
         raise InvalidTypeError(
             "`pool` must be a LocalWorkerPool or a RayWorkerPool, but is of type "
             f"{type(pool).__name__}."
@@ -62,16 +68,19 @@ class Dispatcher:
             raise InvalidArgumentError(
                 "`task_timeout` is for the collector's own pool. Set it on the `pool` instead."
             )
-        self.owns_pool = pool is None
+        self._owns_pool = pool is None
         self._call: tuple[Any, ...] = (runner,) if isinstance(runner, str) else (CALL, runner)
         if pool is None:
-            pool = LocalWorkerPool(RunnerHolder, count, (runner,), task_timeout=task_timeout)
+            pool = LocalWorkerPool(Runner, count, (runner,), task_timeout=task_timeout)
             self._call = ("runner",)
         self._pool = pool
 
     def submit(self, *arguments: Any) -> Future[Any]:
         return self._pool.submit(*self._call, *arguments)
 
+    def require_open(self) -> None:
+        self._pool._require_open()
+
     def close(self) -> None:
-        if self.owns_pool:
+        if self._owns_pool:
             self._pool.close()

@@ -13,6 +13,7 @@ from orbit_lite._context import logger
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, NonFiniteError, OrbitError
 from orbit_lite.workers._exceptions import describe
 from orbit_lite.workers._reward import relative_reward
+from orbit_lite.workers._task import ClosedError
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
@@ -88,7 +89,8 @@ def log_failures(jobs: list[Job]) -> None:
 def log_when_done(job: Job) -> None:
     def log(_: Future[Any]) -> None:
         job.settle()
-        log_failures([job])
+        if not isinstance(job.error, ClosedError):
+            log_failures([job])
 
     job.future.add_done_callback(log)
 

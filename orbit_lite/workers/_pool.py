@@ -91,7 +91,12 @@ class Pool(_context.Opaque):
         The arguments are copied before this returns. `cancel()` on the future takes back a task
         that has not begun.
         """
-        _arguments.instance("method_name", method_name, str)
+        if not isinstance(method_name, str):
+            raise InvalidTypeError(
+                f"`method_name` must be the name of a method of the workers, but is of type "
+                f"{type(method_name).__name__}. To run a function, make it a method of "
+                "`worker_class`."
+            )
         target, args = (args[0], args[1:]) if method_name == CALL else (method_name, args)
         name = _name_of(target)
         task = Task(name, _messages.pack_call(name, target, args, kwargs), self)
@@ -105,12 +110,20 @@ class Pool(_context.Opaque):
     def close(self) -> None:
         """Ends the workers and their child processes, without waiting for tasks.
 
-        Queued tasks are cancelled, and running ones fail with `WorkerError`.
+        Tasks that are queued or running fail with `WorkerError`.
         """
         self._scheduler.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, error_type: object, *rest: object) -> None:
+        # An executor would wait here, so its users may never look at these futures.
+        unseen = [task for task in self._scheduler.close() if not task.future.is_watched]
+        if unseen and error_type is None:
+            _context.logger.warning(
+                "The `with` block of a pool ended with %d unfinished tasks, first %s. They are "
+                "dropped. To let them finish, wait for their results inside the block.",
+                len(unseen),
+                unseen[0].name,
+            )

@@ -128,13 +128,13 @@ class _Room:
             self._placed.remove(link)
 
     def note_waiting(self, seconds: float) -> None:
+        if seconds > _WARN_SECONDS:
+            self._warn(len(self._placed))
         if not self._placed and time.monotonic() - self._last_occupied > self._timeout:
             raise WorkerError(
                 f"Ray has placed no actor within placement_timeout={self._timeout:g} seconds. "
                 + self._advice()
             )
-        if seconds > _WARN_SECONDS:
-            self._warn(len(self._placed))
 
     def _warn(self, fitting: int) -> None:
         if self._unwarned.acquire(blocking=False):

@@ -16,7 +16,7 @@ from orbit_lite.errors import FailedPreconditionError, TaskTimeoutError, WorkerE
 from orbit_lite.workers import _messages
 from orbit_lite.workers._exceptions import describe
 from orbit_lite.workers._link import Link, Transport, WorkerDied
-from orbit_lite.workers._task import Task
+from orbit_lite.workers._task import ClosedError, Task
 
 _START_ATTEMPTS = 3
 _JOIN_SECONDS = 1.0
@@ -92,15 +92,17 @@ class Scheduler:
                 self._is_closed = True
                 self._changed.notify_all()
 
-    def close(self, failure: BaseException | None = None) -> None:
+    def close(self, failure: BaseException | None = None) -> list[Task]:
+        """Returns the tasks that this leaves unfinished."""
         if os.getpid() != self._process:
-            return
+            return []
         with self._lock:
             if not self._is_closed:
                 self._failure = failure
             self.retire()
             links = dict(self._links)
-            tasks = [*filter(None, links.values()), *self._queue]
+            held = [*filter(None, links.values()), *self._queue]
+            tasks = [t for t in held if t is not self._constructor and not t.future.done()]
             self._queue.clear()
             for link, task in links.items():
                 link.end(gently=task is None or task.future.done())
@@ -117,16 +119,15 @@ class Scheduler:
             deadline = time.monotonic() + _JOIN_SECONDS
             for thread in filter(threading.Thread.is_alive, self._threads):
                 thread.join(max(0, deadline - time.monotonic()))
+        return tasks
 
     def _abandon(self, task: Task) -> None:
-        if self._failure:
-            task.future.claim()
-            task.future.finish(None, self._failure_error())
-        elif not task.future.cancel():
-            error = WorkerError(
-                f"The pool was closed while {task.name} ran. Wait for a result before closing."
-            )
-            task.future.finish(None, error)
+        error = ClosedError(
+            f"The pool was closed before {task.name} finished. Closing does not wait for tasks, "
+            "so wait for their results first, inside the `with` block."
+        )
+        task.future.claim()
+        task.future.finish(None, self._failure_error() if self._failure else error)
 
     def _failure_error(self) -> WorkerError:
         assert self._failure is not None

@@ -3,13 +3,25 @@
 import concurrent.futures
 import contextlib
 import threading
+from collections.abc import Callable
 from typing import Any
+
+from orbit_lite.errors import WorkerError
+
+
+class ClosedError(WorkerError):
+    """The pool was closed before the task finished, which is no fault of the task."""
 
 
 class TaskFuture(concurrent.futures.Future[Any]):
     def __init__(self) -> None:
         super().__init__()
         self._unclaimed = threading.Lock()
+        self.is_watched = False
+
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[Any]], object]) -> None:
+        self.is_watched = True
+        super().add_done_callback(fn)
 
     def claim(self) -> bool:
         """Takes it out of the queued state, once. Returns whether this call set it running."""

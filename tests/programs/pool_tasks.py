@@ -23,8 +23,8 @@ class Worker:
         self.calls += 1
         return os.getpid(), self.calls
 
-    def get_prepared(self):
-        return self.prepared
+    def compile(self, task, *_):
+        return task.upper(), 1, 1, 1
 
 
 def until(condition):
@@ -55,6 +55,13 @@ def meet(path, count):
 def first_time(path):
     note(path)
     return len(noted(path)) == 1
+
+
+def open_file(folder):
+    """The text reaches the file only if the worker finalizes its object."""
+    file = open(folder / f"file-{os.getpid()}", "w")  # noqa: SIM115
+    file.write("buffered")
+    return file
 
 
 def hold_the_gil():

@@ -19,6 +19,7 @@ if __name__ == "__main__":
             resources={"licence": 1},
             object_store_memory=2**28,
             include_dashboard=False,
+            log_to_driver=False,
         )
         os.environ["RAY_ADDRESS"] = cluster.address_info["gcs_address"]
         os.environ["POOL_UNDER_TEST"] = "RayWorkerPool"

@@ -21,8 +21,8 @@ def test_actors_get_their_options_and_those_without_room_wait_with_a_warning(cap
         assert pool.submit("run", look).result(PATIENCE) == ({"CPU": 1, "licence": 1}, "3")
         assert "Ray has room for 1 of 2 workers" in caplog.text
         monkeypatch.setattr(_ray, "_WARN_SECONDS", 0)
-        with pytest.raises(WorkerError, match=r"placement_timeout=1 .*'licence': 1"):
-            RayWorkerPool(Worker, 1, actor_options=LICENCE, placement_timeout=1)
+        with pytest.raises(WorkerError, match=r"placement_timeout=0.1 .*'licence': 1"):
+            RayWorkerPool(Worker, 1, actor_options=LICENCE, placement_timeout=0.1)
         assert "Ray has room for 0 of 1 workers" in caplog.text
     assert ray.is_initialized()
     until(lambda: ray.available_resources().get("licence") == 1)
@@ -49,7 +49,8 @@ def test_a_cluster_that_cannot_grow_refuses_an_actor_that_never_fits():
 
 def test_shutting_ray_down_fails_an_open_pool(tmp_path):
     """It comes last, since it takes the cluster with it."""
-    with RayWorkerPool(Worker, 1) as pool:
+    with RayWorkerPool(Worker, 1, threads_per_worker=3) as pool:
+        assert pool.submit("run", os.getenv, "OMP_NUM_THREADS").result(PATIENCE) == "3"
         future = pool.submit("run", meet, tmp_path / "log", 2)
         until(lambda: noted(tmp_path / "log"))
         ray.shutdown()

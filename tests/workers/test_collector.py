@@ -14,12 +14,16 @@ import pytest
 
 import orbit_lite as ol
 from orbit_lite import errors
+from orbit_lite.workers._pool import Pool
 from orbit_lite.workers._task_keys import keys_of
 from tests.helpers import controller_for, run_python
 
 
-class InlinePool:
+class InlinePool(Pool):
     count = 1
+
+    def __init__(self):
+        self._require_open = lambda: None
 
     def submit(self, method, runner, *arguments):
         future = Future()

@@ -3,13 +3,16 @@
 import functools
 import os
 import signal
+import sys
 import time
 
 import pytest
 
 import orbit_lite as ol
 from orbit_lite import errors
+from orbit_lite.workers._dispatch import count_workers
 from tests.helpers import finish, start_python
+from tests.programs.pool_tasks import until
 
 pytest.importorskip("cloudpickle")
 
@@ -55,37 +58,31 @@ def test_a_runner_that_cannot_be_made_fails_the_constructor():
         ol.workers.DataCollector([1], 1, runner_class(), list)
 
 
-def test_the_users_pool_runs_a_method_or_a_function_and_stays_open():
-    class Worker:
-        def compile(self, task, *_):
-            return f"method {task}", 1, 1, 1
+def test_a_round_whose_pool_fails_is_an_error_and_does_not_count(tmp_path):
+    class Runner:
+        def __init__(self):
+            (tmp_path / "licence").mkdir()
+            self.calls = 0
 
-    with ol.workers.LocalWorkerPool(Worker, 1) as pool:
-        for runner, expected in [
-            ("compile", "method a"),
-            (lambda task, *_: (f"function {task}", 1, 1, 1), "function a"),
-        ]:
-            with ol.workers.DataCollector(["a"], 1, runner, list, pool=pool) as collector:
-                assert collector.collect_data(None)[0] == [expected]
-        with pytest.raises(errors.NoResultsError, match="Did you mean 'compile'"):
-            ol.workers.DataCollector([1], 1, "compiel", list, pool=pool).collect_data(None)
+        def __call__(self, *_):
+            self.calls += 1
+            return os._exit(1) if self.calls == 2 else (None, 1, 1, 1)
+
+    with ol.workers.DataCollector(range(3), 3, Runner, list, num_workers=1) as collector:
+        with pytest.raises(errors.WorkerError, match=r"pool has failed.*FileExistsError"):
+            collector.collect_data(None)
+        state = collector.state_dict()
+    assert (state["round"], len(state["statistics"]["keys"])) == (0, 0)
 
 
-def test_a_straggler_runs_on_and_joins_a_later_round(tmp_path):
-    def runner(task, policy, *_):
-        while (task, policy) == (0, "first") and not (tmp_path / "go").exists():
-            time.sleep(0.01)
-        return (task, policy), 1, 1, 1
-
-    with ol.workers.DataCollector(
-        range(10), 10, runner, list, num_workers=2, use_stale_results=True, deadline=None
-    ) as collector:
-        _, report = collector.collect_data("first")
-        ((task, future),) = collector.unfinished_work
-        assert (task, report.successes, report.stragglers) == (0, 9, 1)
-        (tmp_path / "go").touch()
-        future.result()
-        assert collector.collect_data("second")[0][-1] == (0, "first")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
+def test_by_default_there_is_a_worker_for_each_core_that_we_may_use():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        assert count_workers(None, None, 100) == 1
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def test_a_hung_job_is_killed_by_the_task_timeout():
@@ -99,12 +96,16 @@ def test_a_hung_job_is_killed_by_the_task_timeout():
 
 
 def test_the_deadline_ends_a_real_wait_and_closing_reports_no_failure(caplog):
-    with ol.workers.DataCollector(
-        [1, 2], 2, lambda *_: time.sleep(1000), list, num_workers=1, deadline=0.05
-    ) as collector:
+    with (
+        ol.workers.LocalWorkerPool(object, 1) as pool,
+        ol.workers.DataCollector(
+            [1, 2], 2, lambda *_: time.sleep(1000), list, pool=pool, deadline=0.05
+        ) as collector,
+    ):
         with pytest.raises(errors.NoResultsError, match="2 did not finish in time"):
             collector.collect_data(None)
-        assert len(collector.unfinished_work) == 2
+        (_, first), _ = collector.unfinished_work
+        until(first.running)
     assert (collector.unfinished_work, caplog.messages) == ([], [])
 
 

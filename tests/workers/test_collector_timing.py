@@ -12,18 +12,21 @@ import pytest
 import orbit_lite as ol
 from orbit_lite.errors import NoResultsError
 from orbit_lite.workers import _waiting
+from orbit_lite.workers._pool import Pool
 
 HUNG = math.inf
 
 
-class Simulation:
+class Simulation(Pool):
     """The pool, the clock and the queue. A policy gives the seconds of each job in sample order.
 
     A job fails if its seconds are negative. Its example and its statistics are its serial number.
     """
 
+    count = 100
+
     def __init__(self):
-        self.count = 100
+        self._require_open = lambda: None
         self.now = 0.0
         self.waits = 0
         self.interrupt_at = math.inf

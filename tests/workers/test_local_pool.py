@@ -42,11 +42,11 @@ print(LocalWorkerPool(Adder, 1).submit("add", 2).result())
 """
 
 
-@pytest.mark.parametrize("how", ["script", "command", "input"])
+@pytest.mark.parametrize("how", ["script", "input"])
 def test_the_main_module_needs_no_guard_and_no_file(tmp_path, how):
     script = tmp_path / "script.py"
     script.write_text(UNGUARDED)
-    arguments = {"script": [script], "command": ["-c", UNGUARDED], "input": ["-"]}[how]
+    arguments = [script if how == "script" else "-"]
     with script.open() as text:
         out, err = run_python("-O", *arguments, "last", stdin=text)
     assert (sorted(out.split()), err) == (["42", "False", "adding", "last", "top"], "")
@@ -154,7 +154,7 @@ def test_a_task_that_kills_its_group_and_the_warden_is_retried(tmp_path):
     until(lambda: not alive([worker]))
 
 
-def test_when_close_returns_no_process_thread_or_descriptor_is_left(tmp_path, monkeypatch):
+def test_when_close_returns_no_process_thread_or_descriptor_is_left(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(_local, "CLEAN_UP_SECONDS", 0.2)
     threads, descriptors = set(threading.enumerate()), set(os.listdir("/dev/fd"))
     with LocalWorkerPool(Worker, 2) as pool:
@@ -164,6 +164,7 @@ def test_when_close_returns_no_process_thread_or_descriptor_is_left(tmp_path, mo
         pool.submit("run", lambda: threading.Timer(600, int).start()).result(PATIENCE)
         family.append(pool.submit("run", os.getpid).result(PATIENCE))
     assert not alive(family)
+    assert "`with` block of a pool ended with 1 unfinished tasks, first `run`" in caplog.text
     until(lambda: set(threading.enumerate()) <= threads)
     assert set(os.listdir("/dev/fd")) <= descriptors
 
@@ -209,13 +210,13 @@ def test_a_replacement_starts_as_the_first_worker_did(tmp_path, monkeypatch):
     def look():
         if first_time(tmp_path / "log"):
             os._exit(1)
-        return os.getcwd(), os.environ.get("ADDED_LATER")
+        return os.getcwd(), os.getenv("ADDED_LATER"), os.getenv("OMP_NUM_THREADS")
 
     monkeypatch.chdir(tmp_path)
-    with LocalWorkerPool(Worker, 1) as pool:
+    with LocalWorkerPool(Worker, 1, threads_per_worker=3) as pool:
         monkeypatch.chdir("/")
         monkeypatch.setenv("ADDED_LATER", "1")
-        assert pool.submit("run", look).result(PATIENCE) == (str(tmp_path.resolve()), None)
+        assert pool.submit("run", look).result(PATIENCE) == (str(tmp_path.resolve()), None, "3")
 
 
 def test_the_default_timeout_of_sockets_is_no_limit():

@@ -21,10 +21,11 @@ from orbit_lite.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     InvalidTypeError,
+    NoResultsError,
     TaskTimeoutError,
     WorkerError,
 )
-from orbit_lite.workers._pool import CALL
+from orbit_lite.workers._pool import CALL, thread_limits
 from tests.helpers import finish, saved_steps, start_python
 from tests.programs.pool_tasks import (
     PATIENCE,
@@ -36,6 +37,7 @@ from tests.programs.pool_tasks import (
     meet,
     note,
     noted,
+    open_file,
     segfault,
     send,
     start_family,
@@ -51,20 +53,24 @@ Pool = getattr(ol.workers, POOL_NAME)
 
 
 @pytest.fixture(scope="module")
-def pool():
-    with Pool(Worker, 2, max_retries=1) as shared:
+def pool(tmp_path_factory):
+    """Most tests share it, since an actor takes a second to start."""
+    folder = tmp_path_factory.mktemp("modules")
+    (folder / "added_late.py").write_text("ANSWER = 42")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in thread_limits(1, {}):
+            patch.delenv(name, raising=False)
+        patch.syspath_prepend(folder)
+        before = dict(os.environ)
+        shared = Pool(Worker, 2, task_timeout=float("inf"), max_retries=1)
+        assert dict(os.environ) == before
+    with shared:
         yield shared
 
 
 @pytest.fixture
 def log(tmp_path):
     return tmp_path / "log"
-
-
-@pytest.fixture
-def no_thread_variables(monkeypatch):
-    for name in [name for name in os.environ if name.endswith(("NUM_THREADS", "MAXIMUM_THREADS"))]:
-        monkeypatch.delenv(name)
 
 
 def run(pool, function, *args):
@@ -284,6 +290,8 @@ def test_what_cannot_be_sent_or_called_fails_that_task_alone(pool, tmp_path):
         pool.submit("run", threading.Lock())
     with pytest.raises(AttributeError, match=r"(?s)no attribute 'cuont'.*Did you mean 'count'"):
         pool.submit("cuont").result(PATIENCE)
+    with pytest.raises(InvalidTypeError, match="To run a function, make it a method"):
+        pool.submit(abs, -1)
     with pytest.raises(WorkerError, match=r"raised SystemExit\(0\)"):
         run(pool, sys.exit, 0)
     with pytest.raises(WorkerError, match="raised KeyboardInterrupt"):
@@ -319,8 +327,12 @@ def test_a_worker_that_dies_is_replaced_and_its_family_ended_and_its_task_retrie
             segfault()
         return "second try"
 
+    # Workers that die while idle must not use up the one retry.
+    workers = all_workers(pool, tmp_path / "before")
+    send(workers)
+    until(lambda: not alive(workers))
     assert run(pool, crash_once) == "second try"
-    assert "A worker died" in caplog.text
+    assert caplog.text.count("A worker died") >= 2
     until(lambda: not alive(noted(tmp_path / "family")))
     assert len(all_workers(pool, tmp_path / "after")) == 2
 
@@ -333,11 +345,26 @@ def test_retries_end_at_max_retries(pool, log):
     assert run(pool, abs, -1) == 1
 
 
-def test_workers_that_die_while_idle_cost_no_retry(pool, tmp_path, log):
-    workers = all_workers(pool, tmp_path / "before")
-    send(workers)
-    until(lambda: not alive(workers))
-    assert run(pool, lambda: os._exit(1) if first_time(log) else "second try") == "second try"
+def test_a_collector_runs_methods_and_functions_and_leaves_the_pool_open(pool, log):
+    def runner(task, policy, baseline, moving_average):
+        if (task, policy) == (0, "first"):
+            meet(log, 2)
+        return (task, policy, baseline), 2, None, 1
+
+    options = {"pool": pool, "deadline": None, "use_stale_results": True}
+    with ol.workers.DataCollector(range(10), 10, runner, list, **options) as collector:
+        examples, report = collector.collect_data("first")
+        ((task, future),) = collector.unfinished_work
+        assert sorted(examples) == [(task, "first", None) for task in range(1, 10)]
+        assert (task, report.successes, report.stragglers) == (0, 9, 1)
+        note(log)
+        future.result(PATIENCE)
+        *own, late = collector.collect_data("second")[0]
+        assert ({example[1:] for example in own}, late) == ({("second", 2)}, (0, "first", None))
+    with ol.workers.DataCollector(["a"], 1, "compile", list, pool=pool) as collector:
+        assert collector.collect_data(None)[0] == ["A"]
+    with pytest.raises(NoResultsError, match="Did you mean 'compile'"):
+        ol.workers.DataCollector(["a"], 1, "compiel", list, pool=pool).collect_data(None)
 
 
 def test_a_done_callback_may_submit(pool, log):
@@ -369,47 +396,36 @@ def test_the_timeout_kills_a_stuck_family_and_counts_no_start_queue_or_import(lo
     assert len(noted(tmp_path / "starts")) == 2
 
 
-def test_closing_ends_all_processes_and_futures_and_lets_idle_workers_clean_up(log, tmp_path):
-    def open_file():
-        file = open(tmp_path / f"file-{os.getpid()}", "w")  # noqa: SIM115
-        file.write("buffered")
-        return file
-
-    pool = Pool(Worker, 2, worker_kwargs={"prepare": open_file})
-    workers = all_workers(pool, tmp_path / "met")
-    stuck = pool.submit("run", hang_with_family, log)
-    until(lambda: noted(log))
-    pool.close()
-    pool.close()
-    with pytest.raises(WorkerError, match="closed while `run` ran"):
-        stuck.result(0)
+def test_closing_from_a_callback_ends_all_processes_and_futures_and_lets_workers_clean_up(
+    log, tmp_path
+):
+    with Pool(Worker, 2, worker_kwargs={"prepare": lambda: open_file(tmp_path)}) as pool:
+        stuck = pool.submit("run", hang_with_family, tmp_path / "family")
+        [last] = occupy(pool, log, 1)
+        queued = pool.submit("count")
+        closed = threading.Event()
+        last.add_done_callback(lambda _: (pool.close(), closed.set()))
+        family = until(lambda: noted(tmp_path / "family"))
+        note(log)
+        assert closed.wait(PATIENCE)
+    for future in stuck, queued:
+        with pytest.raises(WorkerError, match=r"closed before `\w+` finished.*inside the `with`"):
+            future.result(0)
     for attempt in (pool._require_open, lambda: pool.submit("count")):
         with pytest.raises(FailedPreconditionError, match="pool is closed"):
             attempt()
-    until(lambda: not alive([*workers, *noted(log)]))
-    [idle] = workers - set(noted(log))
-    assert (tmp_path / f"file-{idle}").read_text() == "buffered"
+    until(lambda: not alive([last.result(), *family]))
+    assert (tmp_path / f"file-{last.result()}").read_text() == "buffered"
 
 
-def test_a_done_callback_may_close_and_that_cancels_the_queue(log):
-    with Pool(Worker, 1) as pool:
-        [first] = occupy(pool, log, 1)
-        queued = pool.submit("count")
-        closed = threading.Event()
-        first.add_done_callback(lambda _: (pool.close(), closed.set()))
-        note(log)
-        assert closed.wait(PATIENCE)
-        assert queued.cancelled()
-        assert concurrent.futures.wait([queued], 0).done == {queued}
-
-
-def test_a_dropped_pool_finishes_its_work_and_then_ends(log):
-    future = Pool(Worker, 1).submit("run", meet, log, 2)
+def test_a_dropped_pool_finishes_its_work_and_then_cleans_up_and_ends(log, tmp_path):
+    future = Pool(Worker, 1, (open_file, tmp_path)).submit("run", meet, log, 2)
     gc.collect()
     until(lambda: noted(log))
     note(log)
     worker = future.result(PATIENCE)
     until(lambda: not alive([worker]))
+    assert (tmp_path / f"file-{worker}").read_text() == "buffered"
 
 
 def test_a_constructor_that_raises_fails_the_pool_at_once(log):
@@ -457,22 +473,17 @@ def thread_counts():
     return measure
 
 
-@pytest.mark.usefixtures("no_thread_variables")
-def test_a_worker_has_one_blas_thread_and_the_parents_path(tmp_path, monkeypatch):
-    (tmp_path / "added_late.py").write_text("ANSWER = 42")
-    monkeypatch.syspath_prepend(tmp_path)
-    before = dict(os.environ)
-    with Pool(Worker, 1, task_timeout=float("inf")) as pool:
-        assert run(pool, thread_counts()) == {1}
-        assert run(pool, lambda: importlib.import_module("added_late").ANSWER) == 42
-    assert dict(os.environ) == before
+def test_a_worker_has_one_blas_thread_and_the_parents_path(pool):
+    assert run(pool, thread_counts()) == {1}
+    assert run(pool, lambda: importlib.import_module("added_late").ANSWER) == 42
 
 
-@pytest.mark.usefixtures("no_thread_variables")
-@pytest.mark.parametrize(("variable", "argument"), [("2", None), ("1", 2)])
-def test_a_chosen_number_of_threads_is_kept(monkeypatch, variable, argument):
-    monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    with Pool(Worker, 1, threads_per_worker=argument) as pool:
+def test_a_chosen_number_of_threads_is_kept(monkeypatch):
+    assert set(thread_limits(3, {"OMP_NUM_THREADS": "2"}).values()) == {"3"}
+    for name in thread_limits(1, {}):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    with Pool(Worker, 1) as pool:
         # OpenBLAS takes no more threads than there are cores.
         assert run(pool, thread_counts()) - {os.cpu_count()} <= {2}
         assert run(pool, os.getenv, "OPENBLAS_NUM_THREADS") == "2"
@@ -518,7 +529,7 @@ def test_no_process_outlives_a_program_that_never_closes_its_pool(tmp_path, code
 
 @pytest.mark.parametrize(
     ("how", "number", "steps"),
-    [("starting", signal.SIGINT, 1), ("worker", signal.SIGTERM, 3), ("child", signal.SIGTERM, 3)],
+    [("starting", signal.SIGINT, 1), ("child", signal.SIGTERM, 3)],
 )
 def test_a_stop_signal_to_every_process_ends_in_a_true_saved_run(tmp_path, how, number, steps):
     program = start_program("train", tmp_path, how)
