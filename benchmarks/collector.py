@@ -8,9 +8,9 @@ import time
 import orbit_lite as ol
 from benchmarks._compare import medians, report
 
-FAST, SLOW = 0.02, 0.4
+FAST, SLOW = 0.01, 0.2
 TASKS = [(number, SLOW if number % 10 == 0 else FAST) for number in range(1000)]
-ROUNDS = 8
+ROUNDS = 5
 
 
 def runner(task, *_):
@@ -51,5 +51,5 @@ def measure(size, workers):
 
 
 if __name__ == "__main__":
-    for size, workers in (20, 2), (20, 8), (100, 16):
+    for size, workers in (20, 2), (50, 8):
         measure(size, workers)

@@ -1,34 +1,37 @@
 import json
-import os
 import signal
-import time
 
+import numpy as np
 import pytest
 
-from tests.helpers import finish, outcome, run_python, saved_steps, start_python
+import orbit_lite as ol
+from tests.helpers import finish, run_python, saved_steps, start_python
+from tests.programs.pool_tasks import until
 
 pytest.importorskip("cloudpickle")
 pytest.importorskip("gymnasium")
 
-PROGRAM = "examples/policy_gradient.py", "--steps", 15
+PROGRAM = "examples/policy_gradient.py"
 
 
-def result_in(folder):
-    """Without the global generators, which the example neither seeds nor uses."""
-    values, summaries = outcome(folder)
-    return {path: value for path, value in values.items() if "/generators/" not in path}, summaries
+def trainer_in(folder, step):
+    values = ol.checkpoint.load(folder / f"ckpt-{step}")
+    assert values["trainer/collector/round"] == step
+    return {path: value for path, value in values.items() if path.startswith("trainer/")}
 
 
-def test_it_learns_cartpole_and_a_killed_run_ends_with_the_same_bits(tmp_path):
+def test_it_learns_cartpole_and_a_killed_run_goes_on_with_the_same_bits(tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    out, _ = run_python(*PROGRAM, "--workdir", whole, "--workers", 2)
+    process = start_python(PROGRAM, "--workdir", broken, "--steps", 10**6, "--workers", 1)
+    try:
+        until(lambda: saved_steps(broken) or process.poll() is not None)
+    finally:
+        process.kill()
+    finish(process, -signal.SIGKILL)
+    step = saved_steps(broken)[-1] + 5
+    out, _ = run_python(PROGRAM, "--workdir", broken, "--steps", max(step, 15), "--workers", 2)
     assert json.loads(out.splitlines()[-1])["reward"] >= 475
 
-    process = start_python(*PROGRAM, "--workdir", broken, "--workers", 3)
-    while not saved_steps(broken) and process.poll() is None:
-        time.sleep(0.01)
-    os.killpg(process.pid, signal.SIGKILL)
-    finish(process, -signal.SIGKILL)
-    assert saved_steps(broken)[-1] < 15
-    run_python(*PROGRAM, "--workdir", broken, "--workers", 1)
-    assert result_in(broken) == result_in(whole)
+    # It stops early, since the later episodes are the long ones.
+    run_python(PROGRAM, "--workdir", whole, "--steps", step, "--workers", 1)
+    np.testing.assert_equal(trainer_in(broken, step), trainer_in(whole, step))
