@@ -10,6 +10,9 @@ BENCHMARKS = loop compiled checkpoints pipeline replicas pools collector es read
 demo: .venv/.installed
 	.venv/bin/python examples/digits_numpy.py
 
+# The tests run side by side, where the frameworks' threads would only wait for each other.
+test test-all: export OMP_NUM_THREADS = 1
+
 test: .venv/.installed
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
 

@@ -98,4 +98,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:  # The controller has said where it paused.
+        raise SystemExit(130) from None

@@ -26,7 +26,7 @@ class Variable:
     __slots__ = ("__weakref__", "_value")
 
     def __init__(self, value: Any) -> None:
-        self._value = _nest.map_with_path(_adopt, value)
+        self._value = _nest.map_with_path(functools.partial(_adopt, value), value)
         if tracer := _context.current().tracer:
             tracer.adopt(self)
 
@@ -64,6 +64,9 @@ class Variable:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.assign(state["value"])
 
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise InvalidTypeError("A Variable is not an array. Compute with its `.value`.")
+
     def __repr__(self) -> str:
         return f"Variable({self._value!r})"
 
@@ -100,9 +103,17 @@ def _name(path: _nest.Path) -> str:
     return f"'{_nest.format_path(path)}' of a Variable" if path else "a Variable"
 
 
-def _adopt(path: _nest.Path, leaf: Any) -> Any:
+def _is_in_pytree_node(nest: Any, path: _nest.Path) -> bool:
+    branch = _nest.split(nest)
+    if branch is None or not isinstance(branch.kind, type):
+        return branch is not None
+    return _is_in_pytree_node(branch.children[branch.keys.index(path[0])], path[1:])
+
+
+def _adopt(whole: Any, path: _nest.Path, leaf: Any) -> Any:
     framework = _arrays.of(leaf)
-    if framework is None and path and (leaf is None or callable(leaf)):
+    is_setting = isinstance(leaf, str) and _is_in_pytree_node(whole, path)
+    if framework is None and path and (leaf is None or callable(leaf) or is_setting):
         return leaf  # Pytrees of models hold such constants beside their arrays.
     if framework is None or framework.dtype_name(leaf) == "object":
         raise InvalidTypeError(

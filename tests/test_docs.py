@@ -30,8 +30,9 @@ def test_the_code_of_a_page_runs(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text()
-        headings = re.findall(r"^#+ (.*)", text, re.M)
+        target = page.parent / path if path else page
+        assert target.is_file()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
         assert anchor in [
             "",
             *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),

@@ -292,3 +292,17 @@ def test_the_recipes_for_an_average_and_a_plateau_resume_exactly():
     ol.testing.assert_resumes_exactly(make_controller, steps=10, eval_interval=2)
     assert trainers[-1].optimizer.param_groups[0]["lr"] == pytest.approx(0.001)
     assert trainers[-1].average.n_averaged == 10
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_model_that_an_evaluation_left_in_eval_mode_is_named(tmp_path, caplog, forgets):
+    trainer = Counter()
+    trainer.model, trainer.average = (nn.Sequential(nn.Linear(1, 1), nn.Dropout()) for _ in "ab")
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+    if not forgets:
+        trainer.train_loop_begin = trainer.model.train
+    leave_off = [lambda _: trainer.model.eval(), lambda _: trainer.average.eval()]
+    controller = controller_for(trainer, tmp_path, Scripted(), eval_actions=leave_off)
+    controller.train_and_evaluate(45, eval_interval=10)
+    assert caplog.text.count("in eval mode") == forgets
+    assert ("'trainer/model' is being trained in eval mode" in caplog.text) == forgets

@@ -94,3 +94,24 @@ def test_variable_speaks_the_protocol():
     variable = ol.Variable([0.0, 0])
     variable.load_state_dict(ol.Variable([1.5, 2]).state_dict())
     assert variable.value == [1.5, 2]
+
+
+def test_computing_with_the_variable_itself_names_the_way_out():
+    with pytest.raises(TypeError, match=r"Compute with its `\.value`"):
+        np.ones((2, 3)) @ ol.Variable(np.ones(3))
+
+
+def test_a_string_is_a_constant_in_a_pytree_node_and_refused_elsewhere(tmp_path):
+    equinox = pytest.importorskip("equinox")
+    saved, fresh = (
+        ol.Variable(
+            {"norm": equinox.nn.make_with_state(equinox.nn.BatchNorm)(2, "b", mode="batch")[0]}
+        )
+        for _ in range(2)
+    )
+    saved.assign({"norm": equinox.tree_at(lambda m: m.bias, saved.value["norm"], np.ones(2))})
+    ol.Checkpoint(model=fresh).restore(ol.Checkpoint(model=saved).save(tmp_path))
+    assert fresh.value["norm"].axis_name == "b"
+    assert fresh.value["norm"].bias.tolist() == [1, 1]
+    with pytest.raises(TypeError, match="is a str"):
+        ol.Variable({"names": ["b"]})

@@ -92,7 +92,7 @@ class VariableSlot(Slot):
     target: Variable
 
     def read(self) -> Any:
-        return _nest.map_leaves(lambda leaf: None if callable(leaf) else leaf, self.target.value)
+        return _nest.map_leaves(lambda leaf: leaf if _arrays.of(leaf) else None, self.target.value)
 
     def write(self, state: Any) -> None:
         self.target._value = _nest.map_with_path(

@@ -4,6 +4,7 @@ Both speak the protocol, but need help: a module casts dtypes without a word, lo
 before it complains, and puts its wrappers into its keys; an optimiser checks no shapes.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from orbit_lite import _nest
 from orbit_lite._state._slots import Misfits, ProtocolSlot, Slot, fit_arrays
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_HAVE_MODES = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 _PLAIN_LOADERS = (
     torch.nn.Module._load_from_state_dict,
     torch.nn.BatchNorm1d._load_from_state_dict,
@@ -27,6 +29,19 @@ def slot_for(value: Any) -> Slot | None:
     if isinstance(value, torch.optim.Optimizer):
         return _OptimizerSlot(value)
     return None
+
+
+def trained_in_eval_mode(slots: Collection[Slot]) -> list[Slot]:
+    """The modules that an optimiser updates while their dropout or batch norm is off."""
+    idle = [slot for slot in slots if isinstance(slot, _ModuleSlot) and not slot.target.training]
+    optimizers = [slot for slot in slots if isinstance(slot, _OptimizerSlot)] if idle else []
+    updated = {id(parameter) for each in optimizers for parameter in each._parameters()}
+    return [
+        slot
+        for slot in idle
+        if not updated.isdisjoint(map(id, slot.target.parameters()))
+        and any(isinstance(layer, _HAVE_MODES) for layer in slot.target.modules())
+    ]
 
 
 def _wrapped_name(module: Any) -> str | None:

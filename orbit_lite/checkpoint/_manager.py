@@ -114,8 +114,8 @@ class CheckpointManager(Opaque):
 
     @property
     def best_checkpoint(self) -> Path | None:
-        """By `best_metric`. None if no checkpoint has a score."""
-        best = self._best()
+        """By `best_metric`, or else by the metric that the run was saved with. None without one."""
+        best = self._best(self._objective or self._saved_objective())
         return None if best is None else self._folder.path(best[0])
 
     def save(self, step: Any, metrics: Mapping[str, Any] | None = None) -> Path:
@@ -217,7 +217,8 @@ class CheckpointManager(Opaque):
         regular = [step for step in steps if not self._folder.notes(step).get("paused")]
         kept = {*regular[-self._max_to_keep :], *steps[-1:], pinned}
         # A rollback would make the best up to the pinned one the best again.
-        kept.update(best[0] for best in (self._best(), self._best(up_to=pinned)) if best)
+        bests = [self._best(self._objective, up_to) for up_to in (None, pinned)]
+        kept.update(best[0] for best in bests if best)
         for step in steps:
             if step not in kept:
                 self._folder.delete(step)
@@ -247,21 +248,28 @@ class CheckpointManager(Opaque):
         value = self._objective.read(metrics)
         return {} if math.isnan(value) else {"score": self._objective.describe(value)}
 
-    def _best(self, up_to: int | None = None) -> tuple[int, float] | None:
+    def _saved_objective(self) -> _outputs.Objective | None:
+        scores = (self._folder.notes(step).get("score") for step in reversed(self._folder.steps()))
+        score = next(filter(None, scores), None)
+        return score and _outputs.Objective.of(score)
+
+    def _best(
+        self, objective: _outputs.Objective | None, up_to: int | None = None
+    ) -> tuple[int, float] | None:
         """The step and score of the best checkpoint, counting one that is being written."""
-        if self._objective is None:
+        if objective is None:
             return None
         in_flight = self._in_flight
         notes = {step: self._folder.notes(step) for step in self._folder.steps()}
         if in_flight is not None:
             notes[in_flight.notes["step"]] = in_flight.notes
         steps = [step for step in notes if up_to is None or step <= up_to]
-        return best_of(self._objective, {step: notes[step].get("score") for step in steps})
+        return best_of(objective, {step: notes[step].get("score") for step in steps})
 
     def _is_new_best(self, metrics: Mapping[str, Any]) -> bool:
         if self._objective is None:
             return False
-        best = self._best()
+        best = self._best(self._objective)
         return self._objective.improves(self._objective.read(metrics), best and best[1])
 
 

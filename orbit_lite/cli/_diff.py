@@ -14,9 +14,10 @@ from orbit_lite.cli._layout import open_latest
 from orbit_lite.cli._saved import Leaf, leaves_of
 
 _LONGEST_VALUE = 26
-# Those of the chief, and those of each other process.
+# Those of the chief and of each other process, and the copies that a stream keeps for its replay.
 _GLOBAL_GENERATORS = re.compile(
-    r"_controller/(run/generators|processes/#\d+/_controller%2Frun%2Fgenerators)/"
+    r"^_controller/(run/generators|processes/#\d+/_controller%2Frun%2Fgenerators)/"
+    r"|/positions/.*/generators/the global [\w.]+(/|$)"
 )
 
 
@@ -32,7 +33,7 @@ def diff(first: Path, second: Path, counts_all: bool) -> int:
         for path in ours | theirs:  # An object with several paths is compared once.
             paths.setdefault((ours.get(path), theirs.get(path)), path)
         found = {path: _compare(a, b, *pair) for pair, path in paths.items()}
-    counted = {p: d for p, d in found.items() if counts_all or not _GLOBAL_GENERATORS.match(p)}
+    counted = {p: d for p, d in found.items() if counts_all or not _GLOBAL_GENERATORS.search(p)}
     rows = [_row(path, difference) for path, difference in counted.items() if difference]
 
     _terminal.say(f"A: {a.origin}")

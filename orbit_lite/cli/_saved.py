@@ -28,13 +28,9 @@ class Notes:
             if is_best_copy:
                 score = json.loads(archive.read_member(SCORE))
             if score is not None:
-                score = {**attrs.asdict(objective_of(score)), "value": float(score["value"])}
+                score = {**attrs.asdict(Objective.of(score)), "value": float(score["value"])}
             step, replicas = (int(notes[k]) if k in notes else None for k in ("step", "replicas"))
             return cls(step, archive.size, bool(notes.get("paused")), replicas, score, is_best_copy)
-
-
-def objective_of(score: dict[str, Any]) -> Objective:
-    return Objective(score["metric"], score["higher_is_better"])
 
 
 @attrs.frozen(eq=False)

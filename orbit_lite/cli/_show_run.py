@@ -11,7 +11,7 @@ from orbit_lite.checkpoint._folder import Folder, best_of
 from orbit_lite.checkpoint._reading import open_checkpoint
 from orbit_lite.cli import _terminal
 from orbit_lite.cli._layout import Layout, Metric, find_run
-from orbit_lite.cli._saved import Notes, objective_of
+from orbit_lite.cli._saved import Notes
 from orbit_lite.errors import NotFoundError, OrbitError
 
 
@@ -60,7 +60,7 @@ def _look_at(path: Path) -> _Listed | None:
 
 
 def _report(layout: Layout, managed: list[_Listed], listed: list[_Listed]) -> dict[str, Any]:
-    objectives = [objective_of(each.notes.score) for each in listed if each.notes.score]
+    objectives = [Objective.of(each.notes.score) for each in listed if each.notes.score]
     best, latest = _best(managed), [each for each in managed if not each.error][-1:]
     metrics = layout.metrics()
     steps = [each.notes.step for each in listed if not each.error]
@@ -90,7 +90,7 @@ def _best(managed: list[_Listed]) -> _Listed | None:
     """What the manager that saved last would call the best."""
     scored = {each.notes.step or 0: each for each in managed if each.notes.score}
     scores: dict[int, Any] = {step: each.notes.score for step, each in scored.items()}
-    best = best_of(objective_of(scores[max(scores)]), scores) if scores else None
+    best = best_of(Objective.of(scores[max(scores)]), scores) if scores else None
     return best and scored[best[0]]
 
 

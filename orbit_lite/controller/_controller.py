@@ -231,7 +231,7 @@ class Controller(_context.Opaque):
                 raise OutOfDataError(
                     f"`train_dataset` ended at step {run.step}, before the target of "
                     f"{schedule.target}. Pass -1 to train until it ends, or train in a new "
-                    "directory on data that repeats."
+                    "directory on data that repeats, such as a Dataset with .repeat()."
                 )
 
     def _loop(self, schedule: Schedule) -> None:

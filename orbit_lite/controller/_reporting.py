@@ -80,7 +80,8 @@ class Reporter:
             warnings.warn(
                 f"Left out of the {kind} summaries, though still returned: "
                 f"{', '.join(map(repr, left_out))}. Summaries hold, each under a name of its own, "
-                f"real numbers and arrays of up to {MAX_RECORDED_ARRAY} of them.",
+                f"real numbers and arrays of up to {MAX_RECORDED_ARRAY} of them. Of a metric, "
+                "return its result().",
                 OrbitWarning,
                 stacklevel=2,
             )

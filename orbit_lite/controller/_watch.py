@@ -5,6 +5,7 @@ The work is counted, not timed, and rationed, so that it cannot grow with the ru
 
 import collections
 import math
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -39,6 +40,7 @@ class Watch:
         self._cost = self._credit = found.cost
         self._prints: dict[_nest.Path, Any] = {}
         self._saved: weakref.WeakSet[Variable] = weakref.WeakSet()
+        self._is_after_evaluation = False
         self._reported: set[Any] = set()
         self._counts: collections.Counter[str] = collections.Counter()
 
@@ -58,8 +60,26 @@ class Watch:
         """Catches a running total that the end hook resets."""
         if self._is_turn("steps"):
             self._look(report=True, large=False)
+        if self._is_after_evaluation and self._is_turn("evaluation"):
+            self._look_at_modes()
+        self._is_after_evaluation = False
+
+    def _look_at_modes(self) -> None:
+        """A module's mode is not saved, so one that an evaluation left off comes back on."""
+        if "torch" in sys.modules:
+            from orbit_lite._state._torch import trained_in_eval_mode
+
+            paths = _state.slots_of(self._graph)
+            for slot in trained_in_eval_mode(paths):
+                if self._is_new(slot):
+                    logger.warning(
+                        "%s is being trained in eval mode, with its dropout and batch norm off. "
+                        "Unless you mean that, call its train() in train_loop_begin.",
+                        _name(paths[slot]),
+                    )
 
     def after_actions(self) -> None:
+        self._is_after_evaluation = True
         if self._can_afford():
             self._look(report=True, large=False)
 
@@ -142,7 +162,7 @@ class Watch:
                 logger.warning(
                     "%s changes its length during training, and no checkpoint holds it. If the "
                     "run depends on it, give its owner state_dict() and load_state_dict(); if not, "
-                    "name it in `scratch_attributes`.",
+                    "name it in `scratch_attributes`. For a history, use ol.summary.read.",
                     _name(path),
                 )
         elif (

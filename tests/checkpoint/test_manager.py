@@ -204,3 +204,11 @@ def test_an_error_in_an_early_sync_is_not_lost(tmp_path, monkeypatch):
     with pytest.raises(StorageError, match="Input/output"):
         ol.Checkpoint(w=ol.Variable(np.zeros(2**22))).save(tmp_path / "c")
     assert not os.listdir(tmp_path)
+
+
+def test_a_manager_without_a_metric_finds_the_best_by_the_saved_one(tmp_path):
+    checkpoint = ol.Checkpoint(weight=ol.Variable(0))
+    manager = ol.CheckpointManager(checkpoint, tmp_path, best_metric="loss", higher_is_better=False)
+    for step, loss in enumerate([3, 1, 2]):
+        manager.save(step, {"loss": loss})
+    assert ol.CheckpointManager(checkpoint, tmp_path).best_checkpoint == tmp_path / "ckpt-1"

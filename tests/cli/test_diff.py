@@ -147,6 +147,15 @@ def test_unseeded_global_generators_are_mentioned_and_count_only_with_all(tmp_pa
     assert "Not counted" not in strict.out + cli("diff", tmp_path / "a", tmp_path / "a").out
 
 
+def test_nor_are_the_copies_of_them_in_the_position_of_a_stream(tmp_path):
+    for name in "ab":
+        np.random.random()
+        data = ol.Dataset.from_generator(lambda: iter(range(9))).repeat()
+        controller_for(Counter(data), tmp_path / name).train(5)
+    assert cli("diff", tmp_path / "a", tmp_path / "b").code == 0
+    assert "generators/the global numpy" in cli("diff", tmp_path / "a", tmp_path / "b", "--all").out
+
+
 def test_the_global_generators_of_other_processes_are_not_counted_either(tmp_path):
     def with_process(name, generators, own):
         ol.Checkpoint().save(tmp_path / name)

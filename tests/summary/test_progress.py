@@ -95,6 +95,7 @@ def test_a_long_loop_and_a_long_evaluation_give_signs_of_life(tmp_path, screen_o
         tmp_path, at_steps(checks), {"a": evaluator}, use_while_loop, steps_per_loop=1000
     ).train_and_evaluate(1000)
     assert heads(screen.lines()[2:]) == [
+        "Going on from step 100.",
         "train step 130/1000",
         "train step 1000/1000",
         "eval a step 4/9",
@@ -111,7 +112,7 @@ def test_a_line_has_the_time_left_and_keeps_names_as_text(tmp_path, screen_of):
     shown_run(tmp_path).train(100)
     screen.stop_ticking()
     shown_run(tmp_path, train_actions=[take_long]).train(200)
-    assert screen.lines()[2].endswith(r"| a\x1b[2J\nb 1 | 3:10:00 left")
+    assert screen.lines()[3].endswith(r"| a\x1b[2J\nb 1 | 3:10:00 left")
 
 
 def test_a_line_has_an_exponent_only_where_that_is_shorter(tmp_path, screen_of):
@@ -160,7 +161,8 @@ def test_the_bar_starts_at_the_resumed_step_and_does_not_count_those_before(tmp_
     with pytest.raises(ZeroDivisionError):
         shown_run(tmp_path, at_steps({1000: take_ten_seconds, 1020: lambda: 1 / 0})).train(1200)
     frames = [frame for frame in screen.text().split("\r") if frame.strip()]
-    assert re.fullmatch(r"train  83%\|.+\| 1000/1200 \[00:00<\?, \?step/s\]", frames[0])
+    assert frames[0] == "Going on from step 1000."
+    assert re.fullmatch(r"train  83%\|.+\| 1000/1200 \[00:00<\?, \?step/s\]", frames[1])
     assert "| 1020/1200 [00:10<01:30, 2.00step/s] total " in screen.lines()[-1]
 
 
