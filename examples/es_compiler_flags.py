@@ -47,8 +47,7 @@ def output_of(*command):
 class Compiler:
     def __init__(self, folder, cflags):
         self.folder = folder
-        self.command = ["gcc", *cflags]
-        listing = output_of(*self.command, "-Q", "--help=params")
+        listing = output_of("gcc", *cflags, "-Q", "--help=params")
         known = dict(re.findall(r"--param=([\w-]+)=\S*\s+(\d+)$", listing, re.M))
         self.defaults = {name: int(known[name]) for name in PARAMETERS if name in known}
         if not self.defaults:
@@ -62,20 +61,21 @@ class Compiler:
             f"--param={name}={value}" for name, value in zip(self.defaults, values, strict=True)
         ]
 
-    def size(self, weights, name):
+    def size(self, weights, task):
+        name, cflags = task
         flags = [] if weights is None else self.flags(weights)
         with tempfile.TemporaryDirectory() as scratch:
             compiled = Path(scratch, "code.o")
-            output_of(*self.command, *flags, "-c", self.folder / name, "-o", compiled)
+            output_of("gcc", *cflags, *flags, "-c", self.folder / name, "-o", compiled)
             return int(output_of("size", compiled).splitlines()[1].split()[0])
 
 
 class Evaluator(ol.StandardEvaluator):
     """Compiles every file both ways."""
 
-    def __init__(self, names, compiler, learner, sampler):
-        super().__init__(range(len(names)))
-        self.names, self.compiler, self.learner, self.sampler = names, compiler, learner, sampler
+    def __init__(self, tasks, compiler, learner, sampler):
+        super().__init__(range(len(tasks)))
+        self.tasks, self.compiler, self.learner, self.sampler = tasks, compiler, learner, sampler
 
     def eval_begin(self):
         self.learner.set_baseline()
@@ -86,7 +86,7 @@ class Evaluator(ol.StandardEvaluator):
         if self.sampler.baselines[index] is None:
             return []
         both = None, self.learner.get_model_weights()
-        return [[self.compiler.size(weights, self.names[index]) for weights in both]]
+        return [[self.compiler.size(weights, self.tasks[index]) for weights in both]]
 
     def eval_reduce(self, sizes, outputs):
         return sizes + outputs
@@ -98,7 +98,7 @@ class Evaluator(ol.StandardEvaluator):
             "tuned_size": tuned,
             "saved_fraction": 1 - tuned / default if default else 0.0,
             "files": len(sizes),
-            "files_left_out": len(self.names) - len(sizes),
+            "files_left_out": len(self.tasks) - len(sizes),
         }
 
 
@@ -125,7 +125,9 @@ def main():
     except RuntimeError as error:
         parser.error(f"{error}\nCheck --cflags, and that `gcc` is GCC 10 or later, not Clang.")
 
-    sampler = ol.es.SamplingBlackboxEvaluator(names, min(2, len(names)), compiler.size)
+    # With the flags in the tasks, a workdir whose baselines are for other flags is refused.
+    tasks = [(name, args.cflags) for name in names]
+    sampler = ol.es.SamplingBlackboxEvaluator(tasks, min(2, len(tasks)), compiler.size)
     config = ol.es.BlackboxLearnerConfig(
         num_perturbations=8, sigma=1.0, learning_rate=0.5, seed=args.seed
     )
@@ -133,7 +135,7 @@ def main():
     with ol.es.BlackboxLearner(sampler, weights, config, num_workers=args.workers) as learner:
         controller = ol.Controller(
             trainer=learner,
-            evaluator=Evaluator(names, compiler, learner, sampler),
+            evaluator=Evaluator(tasks, compiler, learner, sampler),
             steps_per_loop=1,
             checkpoint_manager=ol.CheckpointManager(
                 ol.Checkpoint(trainer=learner), args.workdir, checkpoint_interval=1

@@ -1,6 +1,5 @@
 """Calls of the reward, in this process or on a pool, and what went wrong in them."""
 
-import functools
 import math
 import numbers
 import queue
@@ -13,8 +12,8 @@ import numpy as np
 from orbit_lite import _arrays, _nest
 from orbit_lite._arrays import Array
 from orbit_lite._context import logger
-from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, NoResultsError, WorkerError
-from orbit_lite.workers._pool import Pool
+from orbit_lite.errors import InvalidTypeError, NoResultsError, WorkerError
+from orbit_lite.workers._dispatch import Dispatcher
 
 # A function, or the name of a method of a pool's workers.
 Target: TypeAlias = Callable[..., Any] | str
@@ -38,15 +37,9 @@ class Calls:
     """The calls of one generation or baseline. `logged` has the kinds of failure already shown."""
 
     def __init__(
-        self, target: Target, pool: Pool | None, pass_seed: bool, logged: set[type]
+        self, callee: Callable[..., Any] | Dispatcher, pass_seed: bool, logged: set[type]
     ) -> None:
-        if pool is None and isinstance(target, str):
-            raise InvalidArgumentError(
-                f"The reward is {target!r}, the name of a workers' method, but there is no pool. "
-                "Pass the pool of those workers, or give the function itself."
-            )
-        self._target = target
-        self._pool = pool
+        self._callee = callee
         self._pass_seed = pass_seed
         self._logged = logged
         self._total = 0
@@ -62,9 +55,9 @@ class Calls:
     def run(self, jobs: Iterable[Job]) -> Array:
         """Returns the jobs' values in order, with NaN for each failure."""
         calls = ((*arguments, seed) if self._pass_seed else arguments for arguments, seed in jobs)
-        if self._pool is None:
-            return np.array([self._run_here(arguments) for arguments in calls])
-        values = dict(self._run_on(self._pool, calls))
+        if not isinstance(self._callee, Dispatcher):
+            return np.array([self._run_here(self._callee, arguments) for arguments in calls])
+        values = dict(self._run_on(self._callee, calls))
         return np.array([values[index] for index in range(len(values))])
 
     def fail(self, what: str) -> NoReturn:
@@ -72,28 +65,21 @@ class Calls:
         why = "Each gave None or a number that is not finite. Make the reward finite."
         if error is not None:
             why = f"The first error, whose traceback is above, was {type(error).__name__}: {error}"
-        if isinstance(error, AttributeError) and "'call'" in why:
-            why += (
-                "\nTo run a function, a pool's workers need the method `def call(self, function, "
-                "*args): return function(*args)`. Or name one of their methods as the reward."
-            )
         raise NoResultsError(
             f"{what}. {self.failures} of {self._total} calls failed. {why}"
         ) from error
 
-    def _run_here(self, arguments: tuple[Any, ...]) -> float:
-        assert callable(self._target)
+    def _run_here(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
         try:
-            returned = self._target(*arguments)
+            returned = function(*arguments)
         except Exception as error:
             return self._record(None, error)
         return self._record(returned, None)
 
-    def _run_on(self, pool: Pool, calls: Iterator[tuple[Any, ...]]) -> Iterator[tuple[int, float]]:
+    def _run_on(
+        self, dispatcher: Dispatcher, calls: Iterator[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, float]]:
         """Yields indices and values as they come. Any call that ends makes room for the next."""
-        target = self._target
-        route = (target,) if isinstance(target, str) else ("call", target)
-        submit = functools.partial(pool.submit, *route)
         running: dict[Future[Any], int] = {}
         ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
 
@@ -101,17 +87,16 @@ class Calls:
             future = ended.get()
             error = WorkerError("It was cancelled.") if future.cancelled() else future.exception()
             if isinstance(error, WorkerError):
-                # Raises if the whole pool has failed or is closed, which is no candidate's fault.
-                pool.submit("__sizeof__").cancel()
+                dispatcher.require_open()  # A failed or closed pool is no candidate's fault.
             returned = future.result() if error is None else None
             return running.pop(future), self._record(returned, error)
 
         try:
             for index, arguments in enumerate(calls):
-                future = submit(*arguments)
+                future = dispatcher.submit(*arguments)
                 running[future] = index
                 future.add_done_callback(ended.put)
-                if len(running) >= _CALLS_PER_WORKER * pool.count:
+                if len(running) >= _CALLS_PER_WORKER * dispatcher._pool.count:
                     yield take()
             while running:
                 yield take()

@@ -37,7 +37,7 @@ class BlackboxLearnerConfig:
         ascent: "plain", "momentum" or "adam".
         momentum: The decay of the velocity, or of Adam's first moment.
         seed: Decides the perturbations, the sampled tasks and the rewards' seeds.
-        pass_seed: Calls the reward with the keyword `seed`, an int below 2**31.
+        pass_seed: Gives the reward a seed as its last argument, an int below 2**31.
         same_seed_for: Which candidates share that seed and their sampled tasks: each "pair" (in
             forward mode, none), or the whole "generation".
         save_best_policy: Also saves each candidate that beats all earlier ones.

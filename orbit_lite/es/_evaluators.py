@@ -161,6 +161,8 @@ class SamplingBlackboxEvaluator(Evaluator):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads the baselines of the same tasks."""
+        if "tasks" not in state:
+            raise StateMismatchError("The reward was a function, and is now a corpus of tasks")
         if (state["tasks"], state["checksum"]) != (len(self._tasks), self._checksum):
             raise StateMismatchError(
                 f"Its baselines are those of {state['tasks']} tasks that differ from the present "

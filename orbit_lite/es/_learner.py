@@ -69,11 +69,13 @@ class BlackboxLearner(StandardTrainer):
         self.weights = Variable(as_weights("initial_weights", initial_weights))
         self.generation = Variable(0)
         self._failed_in_a_row = Variable(0)
-        self._evaluator: Evaluator = (
+        evaluator: Evaluator = (
             reward if isinstance(reward, SamplingBlackboxEvaluator) else RewardEvaluator(reward)
         )
-        target = self._evaluator._target
-        self._workers = Workers(target, pool, num_workers, task_timeout, config.pass_seed)
+        # The search for state must reach it, and does not enter a `SamplingBlackboxEvaluator`.
+        self._reward = evaluator._target
+        self._evaluator = evaluator
+        self._workers = Workers(self._reward, pool, num_workers, task_timeout, config.pass_seed)
         self._saver = PolicySaver(policy_saver_fn, config.save_best_policy)
         self._loop_tally = Tally()
 

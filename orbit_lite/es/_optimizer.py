@@ -43,6 +43,15 @@ def as_weights(name: str, value: Any) -> Array:
     return weights
 
 
+def _check_pair(perturbations: Any, index: int) -> None:
+    """One pair is enough to show a list in another order, or without negatives."""
+    if not np.allclose(perturbations[index], np.negative(perturbations[index + 1])):
+        raise InvalidArgumentError(
+            f"In antithetic mode each perturbation is followed by its negative, but number {index} "
+            "is not. List them as p0, -p0, p1, -p1, or use `EstimatorType.FORWARD`."
+        )
+
+
 class MonteCarloBlackboxOptimizer:
     """Estimates a reward's gradient from perturbations, and climbs it. Its moments are state.
 
@@ -78,7 +87,10 @@ class MonteCarloBlackboxOptimizer:
             raise NoResultsError("No direction has finite rewards, so there is no gradient.")
         table = table[directions]
         chosen = np.sort(np.argsort(-table.max(axis=1), kind="stable")[: config.top_k])
-        gradient = np.zeros(np.shape(perturbations[int(directions[chosen[0]]) * width]))
+        first = int(directions[chosen[0]]) * width
+        if width == 2:
+            _check_pair(perturbations, first)
+        gradient = np.zeros(np.shape(perturbations[first]))
         with np.errstate(over="ignore", invalid="ignore"):  # `apply_gradient` explains these.
             factors = self._advantages(table) / (len(chosen) * float(config.sigma) ** 2)
             # A sum in a fixed order: BLAS would round differently with its number of threads.

@@ -6,15 +6,8 @@ from typing import Any
 from orbit_lite import _arguments, _context, _extras
 from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
 from orbit_lite.es._calls import Calls, Target
-from orbit_lite.workers._local import LocalWorkerPool
+from orbit_lite.workers._dispatch import Dispatcher
 from orbit_lite.workers._pool import Pool
-
-
-class RewardWorker:
-    """The function is sent to each worker once, and stays."""
-
-    def __init__(self, reward: Callable[..., Any]) -> None:
-        self.reward = reward
 
 
 class Workers(_context.Opaque):
@@ -26,7 +19,7 @@ class Workers(_context.Opaque):
         self._count = _arguments.integer("num_workers", count, minimum=0)
         self._timeout = _arguments.optional_seconds("task_timeout", timeout)
         self._pass_seed = pass_seed
-        self._own_pool: Pool | None = None
+        self._own: Dispatcher | None = None
         self._logged: set[type] = set()
         if count and (pool is not None or isinstance(target, str)):
             raise InvalidArgumentError(
@@ -42,23 +35,31 @@ class Workers(_context.Opaque):
             _extras.require("cloudpickle", "workers", "`num_workers`")
 
     def calls(self, pool: Pool | None) -> Calls:
-        target, pool = self._target, _checked(pool) or self._users_pool
-        if pool is None and self._count:
-            # Started late, so that a finished run, started again, needs no workers.
-            self._own_pool = self._own_pool or LocalWorkerPool(
-                RewardWorker, self._count, (target,), task_timeout=self._timeout
+        return Calls(
+            self._callee(_checked(pool) or self._users_pool), self._pass_seed, self._logged
+        )
+
+    def _callee(self, pool: Pool | None) -> Callable[..., Any] | Dispatcher:
+        if pool is not None:
+            return Dispatcher(self._target, pool, pool.count, None)
+        if isinstance(self._target, str):
+            raise InvalidArgumentError(
+                f"The reward is {self._target!r}, the name of a workers' method, but there is no "
+                "pool. Pass the pool of those workers, or give the function itself."
             )
-            target, pool = "reward", self._own_pool
-        return Calls(target, pool, self._pass_seed, self._logged)
+        if self._count and self._own is None:
+            # Started late, so that a finished run, started again, needs no workers.
+            self._own = Dispatcher(self._target, None, self._count, self._timeout)
+        return self._own or self._target
 
     def close(self) -> None:
-        pool, self._own_pool = self._own_pool, None
-        if pool is not None:
-            pool.close()
+        own, self._own = self._own, None
+        if own is not None:
+            own.close()
 
 
 def _checked(pool: Pool | None) -> Pool | None:
-    if pool is not None and not (hasattr(pool, "submit") and hasattr(pool, "count")):
+    if pool is not None and not isinstance(pool, Pool):
         raise InvalidTypeError(
             f"`pool` must be one of `ol.workers`, but is of type {type(pool).__name__}. For a "
             "pool of the learner's own, pass `num_workers`."

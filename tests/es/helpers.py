@@ -1,6 +1,8 @@
 """Rewards and learners for the tests of evolution strategies."""
 
 import itertools
+import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -61,6 +63,28 @@ def recorder():
     """Returns a dict, and a policy saver that fills it."""
     saved = {}
     return saved, lambda weights, name: saved.update({name: weights})
+
+
+def peak_copies_of_the_weights(size, pool=None, seconds=0):
+    """Runs a generation of 100 directions, many of which fail."""
+
+    def reward(weights):
+        time.sleep(seconds)  # Slow workers would let candidates pile up.
+        if weights[1] > 0.05:  # Tracebacks must not keep their candidates either.
+            raise ValueError("out of bounds")
+        return weights[0]
+
+    settings = {"num_perturbations": 100, "estimator_type": FORWARD, "top_k": 10}
+    learner = learner_for(reward, np.zeros(size), **settings)
+    tracemalloc.start()
+    try:
+        report = learner.run_step(pool)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert report["failures"] > 20
+    assert learner.get_model_weights()[0] > 0
+    return peak / (8 * size)
 
 
 def stateful_learner(is_sampled=False, **more):

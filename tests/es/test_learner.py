@@ -1,12 +1,19 @@
 import gc
-import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
 
 import orbit_lite as ol
-from tests.es.helpers import FORWARD, TARGET, Config, closeness, learner_for, scripted
+from tests.es.helpers import (
+    FORWARD,
+    TARGET,
+    Config,
+    closeness,
+    learner_for,
+    peak_copies_of_the_weights,
+    scripted,
+)
 from tests.helpers import controller_for, run_python
 
 
@@ -124,24 +131,8 @@ def test_a_reward_may_change_or_keep_its_argument():
     assert not initial.any()
 
 
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_a_million_weights_take_far_less_memory_than_their_perturbations(num_workers):
-    def reward(weights):
-        if weights[1] > 0.05:  # Tracebacks must not keep their candidates either.
-            raise ValueError("out of bounds")
-        return weights[0]
-
-    settings = {"num_perturbations": 100, "estimator_type": FORWARD, "top_k": 10}
-    with learner_for(reward, np.zeros(10**6), num_workers=num_workers, **settings) as learner:
-        tracemalloc.start()
-        try:
-            report = learner.run_step()
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-    assert report["failures"] > 20
-    assert learner.get_model_weights()[0] > 0
-    assert peak < 12 * 8 * 10**6
+def test_a_million_weights_take_far_less_memory_than_their_perturbations():
+    assert peak_copies_of_the_weights(10**6) < 12
 
 
 def test_a_failure_keeps_no_candidate_alive():

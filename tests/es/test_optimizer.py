@@ -57,6 +57,11 @@ def test_a_failure_drops_its_pair():
         optimizer().estimate_gradient(CROSS, [3, None, None, 2])
 
 
+def test_antithetic_perturbations_in_another_order_are_refused():
+    with pytest.raises(ol.errors.InvalidArgumentError, match="followed by its negative"):
+        optimizer().estimate_gradient([*CROSS[::2], *CROSS[1::2]], [3, -4, 1, 2])
+
+
 @pytest.mark.parametrize("scale", [1, 1e-300, 4e307])
 def test_z_scores_ignore_the_scale(scale):
     rewards = np.array([3, 1, -4, 2])
@@ -93,7 +98,7 @@ def test_plain_momentum_and_adam_ascent():
 
 @pytest.mark.parametrize("ascent", ["plain", "momentum", "adam"])
 def test_equal_rewards_give_a_zero_step_even_after_others(ascent):
-    perturbations = np.random.default_rng(0).normal(size=(6, 2))
+    perturbations = [*CROSS, (0.3, 0.7), (-0.3, -0.7)]
     for estimator, normalization, top_k, reward in itertools.product(
         [FORWARD, ANTITHETIC], NORMALIZATIONS, [None, 1], [0.0, 0.1, -1e308]
     ):

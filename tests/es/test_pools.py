@@ -7,15 +7,19 @@ import numpy as np
 import pytest
 
 import orbit_lite as ol
-from tests.es.helpers import Config, closeness, learner_for, pool_of
+from tests.es.helpers import (
+    Config,
+    closeness,
+    learner_for,
+    peak_copies_of_the_weights,
+    pool_of,
+    stateful_learner,
+)
 
 
 class Worker:
     def reward(self, weights):
         return closeness(weights)
-
-    def call(self, function, *arguments):
-        return function(*arguments)
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +37,18 @@ def test_a_users_pool_runs_a_method_or_a_function_and_stays_open(pool):
             learner.run_step()
         assert learner.get_model_weights().tobytes() == here.get_model_weights().tobytes()
     assert learner_for(lambda _: os.getpid()).run_step(pool)["reward_max"] != os.getpid()
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_a_pool_gives_the_bits_of_this_process(is_sampled, pool):
+    here, there = stateful_learner(is_sampled), stateful_learner(is_sampled)
+    for _ in range(3):
+        assert there.run_step(pool) == here.run_step()
+    assert there.get_model_weights().tobytes() == here.get_model_weights().tobytes()
+
+
+def test_few_candidates_wait_for_a_pool(pool):
+    assert peak_copies_of_the_weights(10**5, pool, seconds=0.01) < 20
 
 
 def test_a_slow_call_holds_up_no_other(pool, tmp_path):
@@ -60,14 +76,11 @@ def test_a_bug_in_a_worker_surfaces_with_its_traceback(pool):
     assert "in buggy_reward" in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_reward_that_does_not_fit_the_pool_is_explained():
+def test_a_method_that_cannot_be_found_is_explained(pool):
     with pytest.raises(ol.errors.InvalidArgumentError, match="there is no pool"):
         learner_for("reward").run_step()
-    with (
-        pool_of(dict, 1) as pool,
-        pytest.raises(ol.errors.NoResultsError, match=r"def call\(self, function"),
-    ):
-        learner_for(max_failed_generations=1).run_step(pool)
+    with pytest.raises(ol.errors.NoResultsError, match="rewrad"):
+        learner_for("rewrad", max_failed_generations=1).run_step(pool)
 
 
 def test_a_call_past_the_timeout_is_a_failure_and_closing_ends_the_workers():

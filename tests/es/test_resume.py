@@ -13,34 +13,23 @@ def left_in(folder):
     return outcome(folder), {path.name: path.read_bytes() for path in folder.glob("*.policy")}
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    program.run(folder)
-    return left_in(folder)
-
-
 def without_generators(left):
     """Nothing seeds the global ones, and nothing draws from them."""
     (state, rows), policies = left
     return {k: v for k, v in state.items() if "/generators/" not in k}, rows, policies
 
 
-@pytest.mark.parametrize("num_workers", [1, 3])
-def test_any_worker_count_gives_the_same_bits(num_workers, unbroken, tmp_path):
-    program.run(tmp_path, num_workers)
-    assert without_generators(left_in(tmp_path)) == without_generators(unbroken)
-
-
-def test_kills_change_no_bit_and_lose_no_policy(unbroken, tmp_path):
+def test_kills_and_worker_counts_change_no_bit_and_lose_no_policy(tmp_path, tmp_path_factory):
     pytest.importorskip("cloudpickle")
-    for num_workers, generation, last_saved in (3, 3, 3), (0, 8, 6), (1, 10, 9):
+    unbroken = tmp_path_factory.mktemp("unbroken")
+    program.run(unbroken)
+    for num_workers, generation, last_saved in (2, 3, 3), (0, 8, 6), (1, 10, 9):
         arguments = tmp_path, num_workers, f"iteration{generation}"
         run_python("-m", "tests.es.program", *arguments, code=-signal.SIGKILL)
         assert saved_steps(tmp_path)[-1] == last_saved
     program.run(tmp_path)
     _, rows, policies = resumed = without_generators(left_in(tmp_path))
-    assert resumed == without_generators(unbroken)
+    assert resumed == without_generators(left_in(unbroken))
     assert {f"iteration{generation}.policy" for generation in range(12)} < policies.keys()
     assert all(failures for _, failures in rows["train/failures"])
 
@@ -92,14 +81,23 @@ def test_set_baseline_after_a_resume_measures_nothing(is_sampled, tmp_path):
     assert ol.summary.read(tmp_path)["train/baseline_reward"] == [(1, baseline), (2, baseline)]
 
 
-def test_the_state_of_a_reward_object_is_saved(tmp_path):
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_the_state_of_a_reward_or_score_object_is_saved(is_sampled):
     class Noisy:
         def __init__(self):
             self.rng = np.random.default_rng(0)
 
-        def __call__(self, weights):
-            return closeness(weights) + self.rng.normal()
+        def __call__(self, *arguments):
+            return self.rng.random()
 
-    ol.testing.assert_resumes_exactly(
-        lambda folder: controller_for(learner_for(Noisy()), folder), 3
-    )
+    def make(folder):
+        reward = ol.es.SamplingBlackboxEvaluator([0], 1, Noisy()) if is_sampled else Noisy()
+        return controller_for(learner_for(reward), folder)
+
+    ol.testing.assert_resumes_exactly(make, 2, pause_at=[1])
+
+
+def test_the_run_of_a_function_does_not_resume_on_a_corpus(tmp_path):
+    controller_for(learner_for(), tmp_path).train(1)
+    with pytest.raises(ol.errors.StateMismatchError, match="was a function, and is now a corpus"):
+        controller_for(learner_for(ol.es.SamplingBlackboxEvaluator([0], 1, cost)), tmp_path)

@@ -11,7 +11,7 @@ from tests.helpers import controller_for, saved_steps
 
 
 class Counting:
-    def __init__(self, first, delta):
+    def start(self, first, delta):
         self.score, self.delta = first - delta, delta
 
     def compile(self, weights, task):
@@ -21,23 +21,26 @@ class Counting:
         return self.score
 
 
-@pytest.mark.parametrize(
-    ("first", "delta", "best"),
-    [
-        (3.99, -1, ["best_policy_1.01_step_0", "best_policy_1.07_step_1"]),
-        (5.99, 1, ["best_policy_0.94_step_0"]),
-    ],
-)
-def test_the_names_of_the_saved_policies(first, delta, best):
-    saved, saver = recorder()
-    evaluator = ol.es.SamplingBlackboxEvaluator(["task"], 1, "compile")
-    learner = learner_for(evaluator, saver=saver, num_perturbations=3, save_best_policy=True)
-    with pool_of(Counting, 1, first, delta) as pool:
+def test_the_names_of_the_saved_policies():
+    def names_saved(first, delta):
+        saved, saver = recorder()
+        evaluator = ol.es.SamplingBlackboxEvaluator(["task"], 1, "compile")
+        learner = learner_for(evaluator, saver=saver, num_perturbations=3, save_best_policy=True)
+        pool.submit("start", first, delta).result()
         learner.set_baseline(pool)
         learner.run_step(pool)
         learner.run_step(pool)
-    learner.flush_models()
-    assert sorted(saved) == [*best, "iteration0", "iteration1"]
+        learner.flush_models()
+        return sorted(saved)
+
+    each = ["iteration0", "iteration1"]
+    with pool_of(Counting, 1) as pool:
+        assert names_saved(3.99, -1) == [
+            "best_policy_1.01_step_0",
+            "best_policy_1.07_step_1",
+            *each,
+        ]
+        assert names_saved(5.99, 1) == ["best_policy_0.94_step_0", *each]
 
 
 def test_each_generation_saves_the_weights_after_it():

@@ -34,22 +34,27 @@ def test_the_reported_sizes_are_true_and_a_run_resumes(tmp_path):
     (sources / "broken.c").write_bytes(b"#error not UTF-8: \xe9\n")
     flags = "--sources", sources, "--cflags=-O2"
     whole, log = run("es_compiler_flags", tmp_path / "whole", "--steps", 2, "--workers", 0, *flags)
-    assert "1 of 2 tasks have no baseline and are left out. The first is 'broken.c'" in log
+    assert "1 of 2 tasks have no baseline and are left out. The first is ('broken.c'," in log
     assert (whole["files"], whole["files_left_out"]) == (1, 1)
     assert whole["default_size"] == code_size(good)
     assert whole["tuned_size"] == code_size(good, *whole["flags"].split()) < code_size(good)
 
-    run("es_compiler_flags", tmp_path / "broken", "--steps", 1, "--workers", 2, *flags)
-    again, _ = run("es_compiler_flags", tmp_path / "broken", "--steps", 2, "--workers", 0, *flags)
+    shutil.rmtree(tmp_path / "whole" / "ckpt-2")
+    again, log = run("es_compiler_flags", tmp_path / "whole", "--steps", 2, "--workers", 1, *flags)
+    assert "step 1/2" not in log
+    assert "step 2/2" in log
     assert again == whole
 
 
-def test_before_any_step_the_flags_are_gccs_own(tmp_path):
+def test_the_flags_start_as_gccs_own_and_other_cflags_are_refused(tmp_path):
     (tmp_path / "a.c").write_text(SOURCE)
     flags = "--sources", tmp_path, "--cflags=-O2", "--workers", 0, "--steps", 0
     result, _ = run("es_compiler_flags", tmp_path / "run", *flags)
     assert result["tuned_size"] == result["default_size"]
     assert result["saved_fraction"] == 0
+    others = *flags, "--cflags=-O1", "--workdir", tmp_path / "run"
+    _, log = run_python(ROOT / "examples/es_compiler_flags.py", *others, code=1)
+    assert "baselines are those of 1 tasks that differ" in log
 
 
 def test_what_is_missing_is_named(tmp_path, monkeypatch):
