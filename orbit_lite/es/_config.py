@@ -25,7 +25,7 @@ class EstimatorType(enum.Enum):
 class BlackboxLearnerConfig:
     """The settings of a `BlackboxLearner` and of its optimiser.
 
-    Args:
+    Attributes:
         num_perturbations: The directions of a generation. Antithetic mode tries twice as many
             candidates.
         sigma: The standard deviation of a perturbation's entries.
