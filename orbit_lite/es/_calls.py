@@ -96,7 +96,7 @@ class Calls:
                 future = dispatcher.submit(*arguments)
                 running[future] = index
                 future.add_done_callback(ended.put)
-                if len(running) >= _CALLS_PER_WORKER * dispatcher._pool.count:
+                if len(running) >= _CALLS_PER_WORKER * dispatcher.count:
                     yield take()
             while running:
                 yield take()

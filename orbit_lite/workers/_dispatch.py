@@ -1,4 +1,4 @@
-"""How a collector's runner reaches the workers: those of its own pool, or of the user's."""
+"""How a runner or a reward reaches the workers: those of our own pool, or of the user's."""
 
 import functools
 import os
@@ -74,6 +74,7 @@ class Dispatcher:
             pool = LocalWorkerPool(Runner, count, (runner,), task_timeout=task_timeout)
             self._call = ("runner",)
         self._pool = pool
+        self.count = pool.count
 
     def submit(self, *arguments: Any) -> Future[Any]:
         return self._pool.submit(*self._call, *arguments)
