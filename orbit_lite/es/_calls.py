@@ -13,7 +13,7 @@ from orbit_lite import _arrays, _nest
 from orbit_lite._arrays import Array
 from orbit_lite._context import logger
 from orbit_lite.errors import InvalidTypeError, NoResultsError, WorkerError
-from orbit_lite.workers._dispatch import Dispatcher
+from orbit_lite.workers._dispatch import Dispatcher, is_class
 
 # A function, or the name of a method of a pool's workers.
 Target: TypeAlias = Callable[..., Any] | str
@@ -25,7 +25,7 @@ _CALLS_PER_WORKER = 2
 
 
 def check_target(name: str, target: Target) -> Target:
-    if isinstance(target, type) or not (isinstance(target, str) or callable(target)):
+    if is_class(target) or not (isinstance(target, str) or callable(target)):
         raise InvalidTypeError(
             f"`{name}` must be a function, or the name of a method of a pool's workers, but is "
             f"{target!r:.100}."

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from orbit_lite import _arguments, _nest
+from orbit_lite import _nest
 from orbit_lite._arrays import Array
 from orbit_lite._context import logger
-from orbit_lite.errors import InvalidArgumentError, InvalidTypeError, StateMismatchError
+from orbit_lite.errors import InvalidArgumentError, StateMismatchError
 from orbit_lite.es._calls import Calls, Target, check_target
 from orbit_lite.es._generation import Generation
 from orbit_lite.variable import Variable
+from orbit_lite.workers._corpus import checked_corpus
 from orbit_lite.workers._reward import relative_reward
 
 
@@ -84,20 +85,9 @@ class SamplingBlackboxEvaluator(Evaluator):
     _needs_baseline = True
 
     def __init__(self, tasks: Iterable[Any], tasks_per_perturbation: int, score: Target) -> None:
-        if isinstance(tasks, str | bytes | Mapping | set | frozenset) or not isinstance(
-            tasks, Iterable
-        ):
-            raise InvalidTypeError(
-                f"`tasks` must be a collection in a fixed order, but is a {type(tasks).__name__}. "
-                "Pass a list."
-            )
-        self._tasks = list(tasks)
-        self._count = _arguments.integer("tasks_per_perturbation", tasks_per_perturbation, 1)
-        if self._count > len(self._tasks):
-            raise InvalidArgumentError(
-                f"`tasks_per_perturbation` is {self._count}, but there are {len(self._tasks)} "
-                "tasks, and a sample takes none twice. Lower it."
-            )
+        self._tasks, self._count = checked_corpus(
+            tasks, "tasks_per_perturbation", tasks_per_perturbation
+        )
         self._target = check_target("score", score)
         self._checksum = _nest.checksum(_nest.map_leaves(_comparable, self._tasks))
         # NaN for a task whose baseline failed.

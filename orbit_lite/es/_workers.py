@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from orbit_lite import _arguments, _context, _extras
-from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
+from orbit_lite.errors import InvalidArgumentError
 from orbit_lite.es._calls import Calls, Target
-from orbit_lite.workers._dispatch import Dispatcher
+from orbit_lite.workers._dispatch import Dispatcher, check_pool
 from orbit_lite.workers._pool import Pool
 
 
@@ -15,7 +15,8 @@ class Workers(_context.Opaque):
         self, target: Target, pool: Pool | None, count: int, timeout: float | None, pass_seed: bool
     ) -> None:
         self._target = target
-        self._users_pool = _checked(pool)
+        check_pool(pool)
+        self._users_pool = pool
         self._count = _arguments.integer("num_workers", count, minimum=0)
         self._timeout = _arguments.optional_seconds("task_timeout", timeout)
         self._pass_seed = pass_seed
@@ -35,13 +36,12 @@ class Workers(_context.Opaque):
             _extras.require("cloudpickle", "workers", "`num_workers`")
 
     def calls(self, pool: Pool | None) -> Calls:
-        return Calls(
-            self._callee(_checked(pool) or self._users_pool), self._pass_seed, self._logged
-        )
+        check_pool(pool)
+        return Calls(self._callee(pool or self._users_pool), self._pass_seed, self._logged)
 
     def _callee(self, pool: Pool | None) -> Callable[..., Any] | Dispatcher:
         if pool is not None:
-            return Dispatcher(self._target, pool, pool.count, None)
+            return Dispatcher("reward", self._target, pool, pool.count, None)
         if isinstance(self._target, str):
             raise InvalidArgumentError(
                 f"The reward is {self._target!r}, the name of a workers' method, but there is no "
@@ -49,19 +49,10 @@ class Workers(_context.Opaque):
             )
         if self._count and self._own is None:
             # Started late, so that a finished run, started again, needs no workers.
-            self._own = Dispatcher(self._target, None, self._count, self._timeout)
+            self._own = Dispatcher("reward", self._target, None, self._count, self._timeout)
         return self._own or self._target
 
     def close(self) -> None:
         own, self._own = self._own, None
         if own is not None:
             own.close()
-
-
-def _checked(pool: Pool | None) -> Pool | None:
-    if pool is not None and not isinstance(pool, Pool):
-        raise InvalidTypeError(
-            f"`pool` must be one of `ol.workers`, but is of type {type(pool).__name__}. For a "
-            "pool of the learner's own, pass `num_workers`."
-        )
-    return pool

@@ -13,12 +13,11 @@ from orbit_lite._context import logger
 from orbit_lite.data._random import make_key, permute
 from orbit_lite.errors import (
     FailedPreconditionError,
-    InvalidArgumentError,
-    InvalidTypeError,
     NoResultsError,
     OrbitWarning,
     StateMismatchError,
 )
+from orbit_lite.workers._corpus import checked_corpus
 from orbit_lite.workers._dispatch import Dispatcher, count_workers
 from orbit_lite.workers._jobs import Job, Result, cancel_queued, log_failures, log_when_done, void
 from orbit_lite.workers._pool import Pool
@@ -83,13 +82,7 @@ class DataCollector:
         overload_handler: Callable[[int], Any] | None = None,
         overload_timeout: float | None = None,
     ) -> None:
-        self._tasks = _as_corpus(tasks)
-        self._size = _arguments.integer("tasks_per_round", tasks_per_round, minimum=1)
-        if self._size > len(self._tasks):
-            raise InvalidArgumentError(
-                f"`tasks_per_round` is {self._size}, but there are {len(self._tasks)} tasks, and a "
-                "round takes none twice. Lower it, or repeat the tasks in the list."
-            )
+        self._tasks, self._size = checked_corpus(tasks, "tasks_per_round", tasks_per_round)
         _arguments.function("parser", parser)
         if task_key is not None:
             _arguments.function("task_key", task_key)
@@ -113,7 +106,7 @@ class DataCollector:
             overload_timeout,
         )
         # Last, so that a bad argument leaves no process behind.
-        self._dispatcher = Dispatcher(runner, pool, workers, task_timeout)
+        self._dispatcher = Dispatcher("runner", runner, pool, workers, task_timeout)
 
     @property
     def unfinished_work(self) -> list[tuple[Any, Future[Any]]]:
@@ -263,18 +256,6 @@ class DataCollector:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _as_corpus(tasks: Any) -> list[Any]:
-    if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
-        raise InvalidTypeError(
-            f"`tasks` must be a list of tasks, but is of type {type(tasks).__name__}."
-        )
-    if isinstance(tasks, set | frozenset):
-        raise InvalidTypeError(
-            "`tasks` is a set, whose order differs from run to run. Pass sorted(tasks)."
-        )
-    return list(tasks)
 
 
 def _require_fits(state: Any, ours: dict[str, Any]) -> None:

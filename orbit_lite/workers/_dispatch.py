@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import types
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -13,15 +14,19 @@ from orbit_lite.workers._local import LocalWorkerPool
 from orbit_lite.workers._pool import CALL, Pool
 
 
-class Runner:
-    """The worker of a collector's own pool. The runner is sent once, and stays."""
+def _worker_class(name: str) -> Callable[..., Any]:
+    """Makes the worker of our own pool. The runner is sent once, and stays under `name`."""
 
-    def __init__(self, runner: Callable[..., Any]) -> None:
-        self.runner = runner() if _is_class(runner) else runner
-        _arguments.function("runner", self.runner)
+    def make(runner: Callable[..., Any]) -> types.SimpleNamespace:
+        runner = runner() if is_class(runner) else runner
+        _arguments.function(name, runner)
+        return types.SimpleNamespace(**{name: runner})
+
+    make.__name__ = name  # For the pool's messages.
+    return make
 
 
-def _is_class(runner: Any) -> bool:
+def is_class(runner: Any) -> bool:
     return isinstance(runner.func if isinstance(runner, functools.partial) else runner, type)
 
 
@@ -36,23 +41,29 @@ def count_workers(pool: Pool | None, num_workers: int | None, tasks_per_round: i
         return _arguments.optional_count("num_workers", num_workers) or cores
     if num_workers is not None:
         raise InvalidArgumentError("Pass `num_workers` or `pool`, not both.")
-    if not isinstance(pool, Pool):
+    check_pool(pool)
+    return pool.count
+
+
+def check_pool(pool: Pool | None) -> None:
+    if pool is not None and not isinstance(pool, Pool):
         raise InvalidTypeError(
             "`pool` must be a LocalWorkerPool or a RayWorkerPool, but is of type "
-            f"{type(pool).__name__}."
+            f"{type(pool).__name__}. To have one made for you, pass `num_workers`."
         )
-    return pool.count
 
 
 class Dispatcher:
     def __init__(
         self,
+        name: str,
         runner: Callable[..., Any] | str,
         pool: Pool | None,
         count: int,
         task_timeout: float | None,
     ) -> None:
-        if pool is not None and _is_class(runner):
+        """`name` is what the user knows the runner by."""
+        if pool is not None and is_class(runner):
             raise InvalidTypeError(
                 "`runner` is a class, which only the collector's own pool makes in each worker. "
                 "Make it the `worker_class` of your pool, and pass its method's name as `runner`."
@@ -71,8 +82,8 @@ class Dispatcher:
         self._owns_pool = pool is None
         self._call: tuple[Any, ...] = (runner,) if isinstance(runner, str) else (CALL, runner)
         if pool is None:
-            pool = LocalWorkerPool(Runner, count, (runner,), task_timeout=task_timeout)
-            self._call = ("runner",)
+            pool = LocalWorkerPool(_worker_class(name), count, (runner,), task_timeout=task_timeout)
+            self._call = (name,)
         self._pool = pool
         self.count = pool.count
 

@@ -1,3 +1,4 @@
+import functools
 import os
 import threading
 import time
@@ -83,7 +84,20 @@ def test_a_method_that_cannot_be_found_is_explained(pool):
         learner_for("rewrad", max_failed_generations=1).run_step(pool)
 
 
-def test_a_call_past_the_timeout_is_a_failure_and_closing_ends_the_workers():
+def test_a_reward_that_cannot_be_sent_is_named():
+    pytest.importorskip("cloudpickle")
+    lock = threading.Lock()
+    learner = ol.es.BlackboxLearner(lambda _: lock.locked(), [0.0], num_workers=1)
+    with pytest.raises(ol.errors.InvalidTypeError, match="`reward` cannot be sent"):
+        learner.run_step()
+
+
+def test_a_class_with_bound_arguments_is_no_reward(pool):
+    with pytest.raises(ol.errors.InvalidTypeError, match="`reward` must be a function"):
+        learner_for(functools.partial(Worker)).run_step(pool)
+
+
+def test_a_call_past_the_timeout_is_a_failure_and_closing_ends_the_workers(caplog):
     pytest.importorskip("cloudpickle")
     rng = np.random.default_rng([0, 0])
     hanging = 0.1 * rng.normal()
@@ -95,6 +109,7 @@ def test_a_call_past_the_timeout_is_a_failure_and_closing_ends_the_workers():
     with ol.es.BlackboxLearner(reward, [0.0], config, num_workers=1, task_timeout=2) as learner:
         report = learner.run_step()
     assert (report["failures"], report["skipped_updates"]) == (1, 0)
+    assert "`reward` ran for more than task_timeout=2 seconds" in caplog.text
     with pytest.raises(ProcessLookupError):
         os.kill(int(report["reward_max"]), 0)
 

@@ -1,0 +1,24 @@
+"""The check of a corpus of tasks, and of how many a sample takes from it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from orbit_lite import _arguments
+from orbit_lite.errors import InvalidArgumentError, InvalidTypeError
+
+
+def checked_corpus(tasks: Any, size_name: str, sample_size: Any) -> tuple[list[Any], int]:
+    if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
+        raise InvalidTypeError(
+            f"`tasks` must be a list of tasks in a fixed order, but is of type "
+            f"{type(tasks).__name__}."
+        )
+    if isinstance(tasks, set | frozenset):
+        raise InvalidTypeError("`tasks` is a set, which has no fixed order. Pass sorted(tasks).")
+    corpus, size = list(tasks), _arguments.integer(size_name, sample_size, minimum=1)
+    if size > len(corpus):
+        raise InvalidArgumentError(
+            f"`{size_name}` is {size}, but there are {len(corpus)} tasks, and a sample takes none "
+            "twice. Lower it, or repeat the tasks in the list."
+        )
+    return corpus, size
