@@ -1,7 +1,8 @@
 """You write the step. orbit_lite runs everything around it, and resumes bit for bit."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from orbit_lite import _lazy
 
 if TYPE_CHECKING:
     from orbit_lite import (
@@ -60,7 +61,6 @@ __all__ = [
     "workers",
 ]
 
-# Each part is imported on first use. A name that is not listed here is a submodule.
 _HOMES = {
     "AbstractEvaluator": "runner",
     "AbstractTrainer": "runner",
@@ -78,12 +78,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
-
-    def __dir__() -> list[str]:
-        return __all__
+    __getattr__, __dir__ = _lazy.on_first_use(__name__, _HOMES)

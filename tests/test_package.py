@@ -11,11 +11,21 @@ def state():
     return handlers, threading.active_count(), [*warnings.filters], [*logging.root.handlers]
 before, modules = state(), set(sys.modules)
 from orbit_lite import *
+from orbit_lite.data import *
+from orbit_lite.distribute import *
 assert state() == before
 new = {name.partition(".")[0] for name in set(sys.modules) - modules}
 print(sorted(new - set(sys.stdlib_module_names) - {"numpy"}))
 """
     assert run_python("-c", program)[0] == "['orbit_lite']\n"
+
+
+def test_the_names_that_training_needs_load_no_other_part():
+    program = "import sys; from orbit_lite import Controller, Dataset, metrics; print(*sys.modules)"
+    loaded = set(run_python("-c", program)[0].split())
+    others = ["cli", "es", "workers", "data._profile", "distribute._local", "loops._jax"]
+    assert "orbit_lite.controller" in loaded
+    assert not loaded & {f"orbit_lite.{name}" for name in others}
 
 
 def test_errors_derive_from_orbit_error_and_a_builtin():

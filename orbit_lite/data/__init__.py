@@ -4,11 +4,16 @@ A `Dataset` describes a pipeline, and `iter(dataset)` runs it. Over a source wit
 pipeline is a function of a position, so resuming is a seek.
 """
 
+from typing import TYPE_CHECKING
+
+from orbit_lite import _lazy
 from orbit_lite._histogram import Histogram
 from orbit_lite.data._dataset import Dataset
 from orbit_lite.data._iterator import DatasetIterator
-from orbit_lite.data._profile import Profile, profile
 from orbit_lite.data._statistics import StatsAggregator, bytes_produced_stats, latency_stats
+
+if TYPE_CHECKING:
+    from orbit_lite.data._profile import Profile, profile
 
 __all__ = [
     "Dataset",
@@ -20,3 +25,8 @@ __all__ = [
     "latency_stats",
     "profile",
 ]
+
+_HOMES = {"Profile": "_profile", "profile": "_profile"}
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = _lazy.on_first_use(__name__, _HOMES)

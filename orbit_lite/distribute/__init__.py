@@ -1,15 +1,20 @@
 """Strategies, which run one step on several replicas: threads, MPI or torch.distributed."""
 
-from orbit_lite.distribute._local import LocalStrategy
-from orbit_lite.distribute._mpi import MpiStrategy
-from orbit_lite.distribute._rendezvous import Rendezvous
+from typing import TYPE_CHECKING
+
+from orbit_lite import _lazy
 from orbit_lite.distribute._strategy import (
     ReplicaContext,
     Strategy,
     get_replica_context,
     get_strategy,
 )
-from orbit_lite.distribute._torch import TorchStrategy
+
+if TYPE_CHECKING:
+    from orbit_lite.distribute._local import LocalStrategy
+    from orbit_lite.distribute._mpi import MpiStrategy
+    from orbit_lite.distribute._rendezvous import Rendezvous
+    from orbit_lite.distribute._torch import TorchStrategy
 
 __all__ = [
     "LocalStrategy",
@@ -21,3 +26,13 @@ __all__ = [
     "get_replica_context",
     "get_strategy",
 ]
+
+_HOMES = {
+    "LocalStrategy": "_local",
+    "MpiStrategy": "_mpi",
+    "Rendezvous": "_rendezvous",
+    "TorchStrategy": "_torch",
+}
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = _lazy.on_first_use(__name__, _HOMES)
