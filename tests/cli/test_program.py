@@ -198,10 +198,7 @@ print(sorted(new - set(sys.stdlib_module_names) - {"numpy"}))
 def printing(tmp_path):
     """`python -m orbit_lite`, in the middle of more output than a pipe holds."""
     write_rows(tmp_path, **{f"{number:0200}": [1] for number in range(3000)})
-    # A child inherits an ignored SIGINT, as in a background job, but never a handler.
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start_python("-m", "orbit_lite", "show", tmp_path)
-    signal.signal(signal.SIGINT, earlier)
     assert process.stdout.readline().endswith("step 1\n")
     return process
 
