@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Extra arguments for pip when it fills an environment, such as a pinned torch.
 PIP_ARGS ?=
+INSTALL_ALL ?= .venv-all/bin/python -m pip install -q $(PIP_ARGS)
 PYTEST_ARGS ?= -q -n 2 --dist worksteal --timeout 300
 ALL_EXTRAS = jax,torch,mpi,ray,workers,tensorboard,progress,plot,export,examples,test,dev
 BENCHMARKS = loop compiled checkpoints pipeline replicas pools collector es reading kills
@@ -44,5 +45,5 @@ install-all: .venv-all/.installed
 
 .venv-all/.installed: setup.cfg
 	$(PYTHON) -m venv .venv-all
-	.venv-all/bin/python -m pip install -q $(PIP_ARGS) -e ".[$(ALL_EXTRAS)]"
+	$(INSTALL_ALL) -e ".[$(ALL_EXTRAS)]"
 	touch $@
