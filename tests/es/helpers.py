@@ -65,7 +65,7 @@ def recorder():
     return saved, lambda weights, name: saved.update({name: weights})
 
 
-def peak_copies_of_the_weights(size, pool=None, seconds=0):
+def peak_copies_of_the_weights(size, pool=None, seconds=0, num_workers=0):
     """Runs a generation of 100 directions, many of which fail."""
 
     def reward(weights):
@@ -75,13 +75,13 @@ def peak_copies_of_the_weights(size, pool=None, seconds=0):
         return weights[0]
 
     settings = {"num_perturbations": 100, "estimator_type": FORWARD, "top_k": 10}
-    learner = learner_for(reward, np.zeros(size), **settings)
-    tracemalloc.start()
-    try:
-        report = learner.run_step(pool)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    with learner_for(reward, np.zeros(size), num_workers=num_workers, **settings) as learner:
+        tracemalloc.start()
+        try:
+            report = learner.run_step(pool)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
     assert report["failures"] > 20
     assert learner.get_model_weights()[0] > 0
     return peak / (8 * size)

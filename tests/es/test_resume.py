@@ -13,23 +13,34 @@ def left_in(folder):
     return outcome(folder), {path.name: path.read_bytes() for path in folder.glob("*.policy")}
 
 
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    program.run(folder)
+    return left_in(folder)
+
+
 def without_generators(left):
     """Nothing seeds the global ones, and nothing draws from them."""
     (state, rows), policies = left
     return {k: v for k, v in state.items() if "/generators/" not in k}, rows, policies
 
 
-def test_kills_and_worker_counts_change_no_bit_and_lose_no_policy(tmp_path, tmp_path_factory):
+@pytest.mark.parametrize("num_workers", [1, 3])
+def test_any_worker_count_gives_the_same_bits(num_workers, unbroken, tmp_path):
+    program.run(tmp_path, num_workers)
+    assert without_generators(left_in(tmp_path)) == without_generators(unbroken)
+
+
+def test_kills_change_no_bit_and_lose_no_policy(unbroken, tmp_path):
     pytest.importorskip("cloudpickle")
-    unbroken = tmp_path_factory.mktemp("unbroken")
-    program.run(unbroken)
-    for num_workers, generation, last_saved in (2, 3, 3), (0, 8, 6), (1, 10, 9):
+    for num_workers, generation, last_saved in (3, 3, 3), (0, 8, 6), (1, 10, 9):
         arguments = tmp_path, num_workers, f"iteration{generation}"
         run_python("-m", "tests.es.program", *arguments, code=-signal.SIGKILL)
         assert saved_steps(tmp_path)[-1] == last_saved
     program.run(tmp_path)
     _, rows, policies = resumed = without_generators(left_in(tmp_path))
-    assert resumed == without_generators(left_in(unbroken))
+    assert resumed == without_generators(unbroken)
     assert {f"iteration{generation}.policy" for generation in range(12)} < policies.keys()
     assert all(failures for _, failures in rows["train/failures"])
 

@@ -40,7 +40,7 @@ def test_the_reported_sizes_are_true_and_a_run_resumes(tmp_path):
     assert whole["tuned_size"] == code_size(good, *whole["flags"].split()) < code_size(good)
 
     shutil.rmtree(tmp_path / "whole" / "ckpt-2")
-    again, log = run("es_compiler_flags", tmp_path / "whole", "--steps", 2, "--workers", 1, *flags)
+    again, log = run("es_compiler_flags", tmp_path / "whole", "--steps", 2, "--workers", 2, *flags)
     assert "step 1/2" not in log
     assert "step 2/2" in log
     assert again == whole

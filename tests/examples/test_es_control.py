@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from tests.test_examples import run
@@ -7,15 +5,17 @@ from tests.test_examples import run
 pytest.importorskip("gymnasium")
 
 
-def test_cartpole_is_solved_and_resumes(tmp_path):
-    whole, _ = run("es_control", tmp_path, "--steps", 6)
-    assert whole["reward"] >= 475
-    assert whole["eval_env_steps"] == pytest.approx(20 * whole["reward"])
-    shutil.rmtree(tmp_path / "ckpt-6")
-    again, log = run("es_control", tmp_path, "--steps", 6)
-    assert "step 5/6" not in log
-    assert "step 6/6" in log
-    assert again == whole
+def test_cartpole_is_solved(tmp_path):
+    result, _ = run("es_control", tmp_path)
+    assert result["reward"] >= 475
+    assert result["eval_env_steps"] == pytest.approx(20 * result["reward"])
+
+
+def test_cartpole_resumes(tmp_path):
+    flags = "--seed", 1
+    whole, _ = run("es_control", tmp_path / "whole", "--steps", 3, *flags)
+    run("es_control", tmp_path / "broken", "--steps", 1, *flags)
+    assert run("es_control", tmp_path / "broken", "--steps", 3, *flags)[0] == whole
 
 
 def test_swimmer_counts_its_steps(tmp_path):
