@@ -61,7 +61,6 @@ def train(pool_class, folder, how):
             return pool_class(Worker, 1, (meet, folder / "busy", 2), max_retries=0)
         return pool_class(Worker, 1, max_retries=int(pool_class is ol.workers.RayWorkerPool))
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     trainer = Trainer(make_pool, folder, how)
     manager = ol.CheckpointManager(ol.Checkpoint(trainer=trainer), folder / "run")
     controller = ol.Controller(

@@ -111,9 +111,8 @@ def test_the_deadline_ends_a_real_wait_and_closing_reports_no_failure(caplog):
 
 def test_ctrl_c_ends_the_wait_and_the_workers():
     program = """
-import os, signal, time
+import os, time
 import orbit_lite as ol
-signal.signal(signal.SIGINT, signal.default_int_handler)
 def runner(*_):
     print(os.getpid(), flush=True)
     time.sleep(1000)
