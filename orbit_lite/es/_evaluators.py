@@ -78,8 +78,8 @@ class SamplingBlackboxEvaluator(Evaluator):
         tasks: The corpus, in the same order in every run.
         tasks_per_perturbation: How many are sampled, without replacement, for each direction.
         score: `score(weights, task)` returns a cost of 0 or more, such as a size or a time. For
-            a task's baseline, `weights` is None. With a pool of your own, this is the name of
-            its workers' method.
+            a task's baseline, `weights` is None. With a pool of your own, it may be the name
+            of its workers' method.
     """
 
     _needs_baseline = True
